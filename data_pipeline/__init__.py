@@ -1,0 +1,1 @@
+"""Text to token store to rows. NumPy on the host; imports neither JAX nor robertax."""

@@ -1,0 +1,115 @@
+"""The folders that robertax writes. Each has a manifest, and is either whole or plainly unfinished."""
+
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import platformdirs
+from filelock import FileLock
+
+from data_pipeline.errors import UserError
+
+MANIFEST = "robertax.json"
+# Every version that was ever released must still open: see docs/formats.md before changing one.
+FORMAT_VERSIONS = {"store": 1, "run": 1, "tokenizer": 1, "export": 1, "index": 1}
+# Locks and drafts. What a killed job leaves under this prefix does not make a folder someone else's.
+SCRATCH = ".robertax-"
+
+PathLike = str | os.PathLike[str]
+Json = dict[str, Any]
+
+
+def local_path(name: PathLike) -> Path:
+    if "://" in str(name):
+        raise UserError(f"{name}: only local paths are supported; copy or mount the bucket")
+    if not str(name):
+        raise UserError("a path is empty: is a shell variable unset?")
+    return Path(name).expanduser()
+
+
+def cache_folder() -> Path:
+    return local_path(os.environ.get("ROBERTAX_CACHE") or platformdirs.user_cache_dir("robertax"))
+
+
+def fingerprint(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:24]
+
+
+def read_json(path: Path) -> Json:
+    try:
+        return json.loads(path.read_bytes())
+    except ValueError as error:
+        raise UserError(f"{path} is not valid JSON: {error}") from None
+
+
+def write_json(path: Path, value: Json) -> None:
+    draft = path.with_name(SCRATCH + path.name)
+    with draft.open("w") as file:
+        json.dump(value, file, indent=2)
+        file.flush()
+        os.fsync(file.fileno())
+    draft.replace(path)
+
+
+def read_manifest(folder: Path) -> Json:
+    """The folder's manifest: empty where robertax did not write the folder, or has not finished."""
+    if not (folder / MANIFEST).is_file():
+        return {}
+    manifest = read_json(folder / MANIFEST)
+    if manifest.get("format_version", 0) != FORMAT_VERSIONS.get(manifest.get("kind", "")):
+        raise UserError(f"{folder / MANIFEST} has a format that this release does not know: upgrade robertax")
+    return manifest
+
+
+def write_manifest(folder: Path, kind: str, **entries: Any) -> None:
+    write_json(folder / MANIFEST, {"kind": kind, "format_version": FORMAT_VERSIONS[kind], **entries})
+
+
+def require_unused(folder: Path) -> None:
+    if folder.exists() and (
+        not folder.is_dir() or any(not f.name.startswith(SCRATCH) for f in folder.iterdir())
+    ):
+        raise UserError(f"{folder} already holds something else: choose a new or empty folder")
+
+
+def build_once(
+    out: Path | None, kind: str, request: Json, write: Callable[[Path], Json]
+) -> tuple[Path, Json]:
+    """Have `write` fill `out`, or a folder in the cache, unless the same request already has.
+
+    Returns the folder and what `write` returned.
+    """
+    folder = out or cache_folder() / kind / fingerprint([FORMAT_VERSIONS[kind], request])
+    with FileLock(cache_folder() / "locks" / fingerprint(str(folder.resolve()))):
+        if manifest := read_manifest(folder):
+            if manifest["kind"] != kind or manifest["request"] != request:
+                raise UserError(
+                    f"{folder} already holds a different {manifest['kind']}: choose another folder, or delete it"
+                )
+            return folder, manifest["result"]
+        draft = folder / f"{SCRATCH}unfinished"
+        if not draft.exists():
+            require_unused(folder)
+        is_new = not folder.exists()
+        shutil.rmtree(draft, ignore_errors=True)
+        draft.mkdir(parents=True)
+        try:
+            result = write(draft)
+        except BaseException:
+            shutil.rmtree(draft)
+            if is_new:
+                with suppress(OSError):
+                    folder.rmdir()
+            raise
+        for file in list(draft.iterdir()):
+            with file.open("rb") as written:
+                os.fsync(written.fileno())
+            file.replace(folder / file.name)
+        write_manifest(folder, kind, request=request, result=result)
+        draft.rmdir()
+        return folder, result

@@ -1,0 +1,123 @@
+"""RoBERTa's byte-level BPE: training, loading and saving. The only user of the tokenizers library."""
+
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import tokenizers
+from tokenizers import AddedToken, decoders, models, pre_tokenizers, processors, trainers
+
+from data_pipeline.errors import UserError
+from data_pipeline.folders import fingerprint, read_json, write_json
+
+SPECIAL_TOKENS = START, PAD, END, UNKNOWN, MASK = "<s>", "<pad>", "</s>", "<unk>", "<mask>"
+SMALLEST_VOCABULARY = 256 + len(SPECIAL_TOKENS)
+LARGEST_VOCABULARY = 2**22
+TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "vocab.json", "merges.txt"]
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    """What rows and masks need to know of a tokenizer. The default ids are those of a trained one."""
+
+    size: int
+    start: int = 0
+    pad: int = 1
+    end: int = 2
+    mask: int = 4
+    special: tuple[int, ...] = (0, 1, 2, 3, 4)
+
+
+class Tokenizer:
+    def __init__(self, backend: tokenizers.Tokenizer, prefix_space: bool = False):
+        # Set the way transformers sets up a RoBERTa tokenizer, whatever the file said.
+        backend.no_truncation()
+        backend.no_padding()
+        backend.model.dropout = None
+        # <mask> takes in the space before it, because the word that it stands for has one.
+        backend.add_special_tokens([AddedToken(token, lstrip=token == MASK) for token in SPECIAL_TOKENS])
+        ids = backend.get_vocab()
+        backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=prefix_space)
+        backend.post_processor = processors.RobertaProcessing(
+            (END, ids[END]), (START, ids[START]), add_prefix_space=prefix_space
+        )
+        backend.decoder = decoders.ByteLevel()
+        self._backend = backend
+        self.prefix_space = prefix_space
+        special = sorted(id for id, token in backend.get_added_tokens_decoder().items() if token.special)
+        self.vocabulary = Vocabulary(
+            max(ids.values()) + 1, ids[START], ids[PAD], ids[END], ids[MASK], tuple(special)
+        )
+
+    @classmethod
+    def train(cls, texts: Iterable[str], size: int) -> "Tokenizer":
+        backend = tokenizers.Tokenizer(models.BPE())
+        backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+        trainer = trainers.BpeTrainer(
+            vocab_size=size,
+            special_tokens=list(SPECIAL_TOKENS),
+            initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+            show_progress=False,
+        )
+        backend.train_from_iterator(texts, trainer)
+        return cls(backend)
+
+    @classmethod
+    def load(cls, folder: Path) -> "Tokenizer":
+        definition, config, vocab, merges = (folder / name for name in TOKENIZER_FILES)
+        if not (definition.is_file() or (vocab.is_file() and merges.is_file())):
+            raise UserError(
+                f"{folder} holds no tokenizer: expected tokenizer.json, or vocab.json and merges.txt"
+            )
+        try:
+            if definition.is_file():
+                backend = tokenizers.Tokenizer.from_file(str(definition))
+            else:
+                backend = tokenizers.Tokenizer(models.BPE.from_file(str(vocab), str(merges)))
+                backend.pre_tokenizer = pre_tokenizers.ByteLevel()
+        except Exception as error:  # The library raises nothing more specific.
+            raise UserError(f"{folder}: the tokenizer is damaged ({error})") from None
+        if not (
+            isinstance(backend.model, models.BPE)
+            and isinstance(backend.pre_tokenizer, pre_tokenizers.ByteLevel)
+            and backend.normalizer is None
+            and all(backend.token_to_id(token) is not None for token in SPECIAL_TOKENS)
+        ):
+            raise UserError(
+                f"{folder}: only RoBERTa's kind of tokenizer is supported, "
+                f"a byte-level BPE without a normalizer that has {' '.join(SPECIAL_TOKENS)}"
+            )
+        return cls(backend, config.is_file() and bool(read_json(config).get("add_prefix_space")))
+
+    def save(self, folder: Path, max_length: int | None = None) -> None:
+        (folder / "tokenizer.json").write_text(self._backend.to_str(), encoding="utf-8")
+        config = {"tokenizer_class": "RobertaTokenizer", "add_prefix_space": self.prefix_space}
+        limit = {"model_max_length": max_length} if max_length else {}
+        write_json(folder / "tokenizer_config.json", {**config, **limit})
+
+    @cached_property
+    def fingerprint(self) -> str:
+        merges = json.loads(self._backend.to_str())["model"]["merges"]
+        return fingerprint([self._backend.get_vocab(), merges, self.prefix_space])
+
+    def encode(self, text: str) -> list[int]:
+        """A framed row, in which a typed <mask> is the mask token."""
+        return self._backend.encode(text).ids
+
+    def encode_sentences(self, sentences: list[str]) -> list[list[int]]:
+        """Bare ids, on all cores. A literal <mask> or </s> stays text."""
+        encodings = self._corpus_backend.encode_batch_fast(sentences, add_special_tokens=False)
+        return [encoding.ids for encoding in encodings]
+
+    def decode(self, ids: list[int]) -> str:
+        return self._backend.decode(ids, skip_special_tokens=False)
+
+    @cached_property
+    def _corpus_backend(self) -> tokenizers.Tokenizer:
+        backend = tokenizers.Tokenizer.from_str(self._backend.to_str())
+        backend.encode_special_tokens = True
+        # A prefix space belongs before a document, not before each sentence.
+        backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+        return backend

@@ -1,0 +1,40 @@
+"""RoBERTa pretraining in JAX. Each command of the command line is a function here."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from data_pipeline.errors import UserError
+from robertax.errors import Diverged, Interrupted
+
+if TYPE_CHECKING:
+    from robertax.workflows.bench import bench
+    from robertax.workflows.evaluate import evaluate
+    from robertax.workflows.export import export
+    from robertax.workflows.predict import predict
+    from robertax.workflows.prepare import prepare
+    from robertax.workflows.pretrain import pretrain
+    from robertax.workflows.tokenizer import tokenizer
+
+__all__ = [
+    "Diverged",
+    "Interrupted",
+    "UserError",
+    "bench",
+    "evaluate",
+    "export",
+    "predict",
+    "prepare",
+    "pretrain",
+    "tokenizer",
+]
+
+
+def __getattr__(name: str) -> Any:
+    # Imported on first use, so that --help and the text commands do not wait for JAX.
+    if name in __all__:
+        return getattr(import_module(f"robertax.workflows.{name}"), name)
+    raise AttributeError(f"module 'robertax' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,3 @@
+from robertax.cli.main import main
+
+raise SystemExit(main())

@@ -1,0 +1,38 @@
+"""Finds the folder behind a model's or tokenizer's name, downloading it from the hub if need be."""
+
+from pathlib import Path
+
+import huggingface_hub
+
+from data_pipeline.errors import UserError
+from data_pipeline.folders import PathLike, local_path
+from data_pipeline.tokenizers import TOKENIZER_FILES, Tokenizer
+
+MODEL_FILES = ["config.json", "model*.safetensors", *TOKENIZER_FILES]
+
+
+def locate(name: PathLike, files: list[str]) -> Path:
+    path = local_path(name)
+    if path.is_dir():
+        return path
+    if path.exists():
+        raise UserError(f"{name} is a file: give the folder that holds it")
+    # A mistyped runs/base looks like a hub name, and must not be sent there.
+    if (
+        not isinstance(name, str)
+        or name != path.as_posix()
+        or len(path.parts) > 2
+        or Path(path.parts[0]).exists()
+    ):
+        raise UserError(f"{name}: no such folder")
+    try:
+        return Path(huggingface_hub.snapshot_download(name, allow_patterns=files))
+    except Exception as error:  # The hub's client lets its HTTP library's errors through.
+        reason = str(error).strip().partition("\n")[0]
+        raise UserError(
+            f"{name}: no such folder, and the Hugging Face hub did not supply it ({reason})"
+        ) from None
+
+
+def open_tokenizer(name: PathLike) -> Tokenizer:
+    return Tokenizer.load(locate(name, TOKENIZER_FILES))

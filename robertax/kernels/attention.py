@@ -1,0 +1,40 @@
+"""What an attention kernel is, and the plain reference that the others are tested against."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+import jax
+import jax.numpy as jnp
+
+from robertax.kernels.random_bits import dropout
+
+# (query, key, value: [rows, length, heads, head size], lengths: [rows], dropout rate, row keys, stream)
+# -> [rows, length, heads, head size]. Keys past a row's length are ignored; outputs there are arbitrary.
+Attend = Callable[[jax.Array, jax.Array, jax.Array, jax.Array, float, jax.Array | None, int], jax.Array]
+
+
+def xla_attention(
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    lengths: jax.Array,
+    rate: float,
+    keys: jax.Array | None,
+    stream: int,
+) -> jax.Array:
+    scores = jnp.einsum("bqhd,bkhd->bhqk", query, key).astype(jnp.float32) * query.shape[-1] ** -0.5
+    real = jnp.arange(key.shape[1]) < lengths[:, None, None, None]
+    # Finite, so that a row of nothing but padding gives no NaN.
+    weights = jax.nn.softmax(jnp.where(real, scores, -1e30)).astype(value.dtype)
+    return jnp.einsum("bhqk,bkhd->bqhd", dropout(weights, rate, keys, stream), value)
+
+
+@dataclass(frozen=True)
+class Kernel:
+    description: str = "XLA"
+    attend: Attend = xla_attention
+    compiler_options: Mapping[str, str] = field(default_factory=dict, hash=False)
+
+    @property
+    def stores_scores(self) -> bool:
+        return self.attend is xla_attention

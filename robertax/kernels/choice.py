@@ -1,0 +1,65 @@
+"""Picks the attention kernel for a mesh. The description says why, and goes into the log."""
+
+from functools import partial
+
+import jax
+from jax.sharding import PartitionSpec as P
+
+from robertax.kernels import cudnn
+from robertax.kernels.attention import Attend, Kernel
+from robertax.parallel.chips import Chip
+from robertax.parallel.mesh import AnyMesh
+
+
+def choose_attention(
+    chip: Chip, mesh: AnyMesh, precision: str, length: int, head_size: int, dropout: float
+) -> Kernel:
+    if chip.platform == "tpu":
+        from robertax.kernels import splash  # Pallas is slow to import.
+
+        if dropout:
+            return Kernel("XLA, as splash has no dropout (model.attention_dropout=0 is faster)")
+        if length % splash.BLOCK:
+            return Kernel(f"XLA, as splash needs a data.length that is a multiple of {splash.BLOCK}")
+        if precision != "bfloat16":
+            return Kernel("XLA, as splash does not multiply at full float32 precision")
+        return Kernel("splash", _on_each_shard(splash.splash_attention, mesh))
+    if chip.platform != "gpu":
+        return Kernel()
+    if not chip.has_cudnn_attention or precision != "bfloat16" or head_size % 8 or head_size > 128:
+        return Kernel("XLA, as cuDNN needs Ampere or newer, bfloat16, and a head size in 8, 16 ... 128")
+    if not dropout:
+        return Kernel("cuDNN", _on_each_shard(cudnn.cudnn_attention, mesh))
+    if mesh.size > 1:
+        return Kernel(
+            "XLA, as cuDNN would draw the same dropout on every GPU (model.attention_dropout=0 is faster)"
+        )
+    if fault := cudnn.dropout_fault(cudnn.cudnn_attention, cudnn.DROPOUT_COMPILER_OPTIONS):
+        return Kernel(f"XLA, as cuDNN's dropout failed its trial on this GPU: {fault}")
+    return Kernel(
+        "cuDNN, whose dropout passed its trial on this GPU",
+        cudnn.cudnn_attention,
+        cudnn.DROPOUT_COMPILER_OPTIONS,
+    )
+
+
+def _on_each_shard(attend: Attend, mesh: AnyMesh) -> Attend:
+    """The step has already split the rows; a fused kernel must be handed its own heads too."""
+    if mesh.shape["tensor"] == 1:
+        return attend
+
+    def sharded(
+        q: jax.Array,
+        k: jax.Array,
+        v: jax.Array,
+        lengths: jax.Array,
+        rate: float,
+        keys: jax.Array | None,
+        stream: int,
+    ) -> jax.Array:
+        heads = P(None, None, "tensor")
+        split = partial(jax.shard_map, axis_names={"tensor"}, out_specs=heads, check_vma=False)
+        local = split(lambda *a: attend(*a, rate, keys, stream), in_specs=(heads, heads, heads, P()))
+        return local(q, k, v, lengths)
+
+    return sharded

@@ -1,0 +1,81 @@
+"""cuDNN's fused attention for NVIDIA GPUs, and the trial that its dropout must pass before use."""
+
+from itertools import combinations
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+# The public jax.nn.dot_product_attention wraps this function but hides its dropout.
+from jax._src.cudnn.fused_attention_stablehlo import MaskType, dot_product_attention
+
+from robertax.kernels.attention import Attend
+
+# With command buffers on, cuDNN's dropout aborts the process on jax 0.11.2.
+DROPOUT_COMPILER_OPTIONS = {"xla_gpu_enable_command_buffer": ""}
+
+
+def cudnn_attention(
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    lengths: jax.Array,
+    rate: float,
+    keys: jax.Array | None,
+    stream: int,
+) -> jax.Array:
+    """Dropout follows `stream` and XLA's own count of calls, not the rows' keys."""
+    return dot_product_attention(
+        query,
+        key,
+        value,
+        q_seqlen=jnp.full_like(lengths, query.shape[1]),
+        kv_seqlen=jnp.maximum(lengths, 1),
+        mask_type=MaskType.PADDING,
+        scale=query.shape[-1] ** -0.5,
+        dropout_rate=0.0 if keys is None else rate,
+        seed=stream,
+    )
+
+
+def dropout_fault(attend: Attend, compiler_options: dict[str, str]) -> str | None:
+    """Try a kernel's dropout as training uses it, and say what is wrong with it, if anything.
+
+    The values are an identity matrix, so each output is the dropped-out probabilities themselves.
+    """
+    rate, steps, microbatches, layers, rows, length, heads, size = 0.25, 2, 2, 2, 2, 128, 2, 64
+    shape = (microbatches, layers, rows, length, heads, size)
+    query, key, cotangent = jnp.asarray(np.random.default_rng(0).normal(size=(3, *shape)), jnp.bfloat16)
+    value = jnp.broadcast_to(jnp.eye(length, size, dtype=jnp.bfloat16)[:, None], shape)
+    lengths, keys = jnp.full(rows, size, jnp.int32), jnp.zeros((rows, 2), jnp.uint32)
+
+    def microbatch(arrays: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        def stack(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
+            return jnp.stack([attend(q[i], k[i], v[i], lengths, rate, keys, i + 1) for i in range(layers)])
+
+        output, backward = jax.vjp(stack, *arrays[:3])
+        return output, *backward(arrays[3])
+
+    @jax.jit
+    def reference(kept: jax.Array) -> tuple[jax.Array, ...]:
+        def forward(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
+            scores = jnp.einsum("...qhd,...khd->...qhk", q, k[..., :size, :, :]) * size**-0.5
+            weights = jax.nn.softmax(scores) * kept / (1 - rate)
+            return jnp.einsum("...qhk,...khd->...qhd", weights, v[..., :size, :, :])
+
+        output, backward = jax.vjp(forward, *(x.astype(jnp.float32) for x in (query, key, value)))
+        return output, *backward(cotangent.astype(jnp.float32))
+
+    step = jax.jit(lambda *arrays: jax.lax.map(microbatch, arrays), compiler_options=compiler_options)
+    results = [np.array(jax.device_get(step(query, key, value, cotangent)), np.float32) for _ in range(steps)]
+    masks = np.stack([result[0] != 0 for result in results])
+    if abs(masks.mean() - (1 - rate)) > 0.01:
+        return "it drops the wrong share"
+    draws = masks.swapaxes(-2, -3).reshape(-1, length * size)
+    if any(np.mean(a == b) > rate**2 + (1 - rate) ** 2 + 0.05 for a, b in combinations(draws, 2)):
+        return "it repeats its masks"
+    for result, kept in zip(results, masks, strict=True):
+        for found, expected in zip(result, jax.device_get(reference(kept)), strict=True):
+            if not np.linalg.norm(found - expected) < 0.05 * np.linalg.norm(expected):
+                return "its output or gradient does not match its mask"
+    return None

@@ -1,0 +1,1 @@
+"""The transformer, and the record of each of its parameters."""

@@ -1,0 +1,1 @@
+"""On-device masking, and the losses."""

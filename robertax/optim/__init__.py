@@ -1,0 +1,1 @@
+"""The optimizer, its schedule and the guard against bad steps."""

@@ -1,0 +1,1 @@
+"""Start-up, the mesh, sharding rules and a table of chips."""

@@ -1,0 +1,128 @@
+"""Turns a recipe and `key=value` overrides into checked settings."""
+
+import dataclasses
+import difflib
+import math
+import operator
+import os
+import pkgutil
+import runpy
+import traceback
+import types
+from collections.abc import Iterator, Mapping
+from importlib import import_module
+from typing import Any, Literal, get_args, get_origin
+
+from ml_collections import ConfigDict
+
+from data_pipeline.errors import UserError
+from data_pipeline.folders import PathLike, local_path
+from robertax.settings import Settings
+
+Recipe = PathLike | ConfigDict
+Overrides = Mapping[str, Any]
+
+_BOUNDS = {"least": operator.ge, "most": operator.le, "above": operator.gt, "below": operator.lt}
+_WORDS = {"least": "at least", "most": "at most", "above": "above", "below": "below"}
+_KINDS = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
+
+
+def _declarations(section: Any, prefix: str = "") -> Iterator[tuple[str, dataclasses.Field]]:
+    for field in dataclasses.fields(section):
+        if dataclasses.is_dataclass(field.type):
+            yield from _declarations(field.type, f"{field.name}.")
+        else:
+            yield prefix + field.name, field
+
+
+DECLARED = dict(_declarations(Settings))
+
+
+def default_config() -> ConfigDict:
+    """Where every recipe starts."""
+    return ConfigDict(dataclasses.asdict(Settings()), type_safe=False).lock()
+
+
+def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat = {}
+    for name, value in tree.items():
+        flat |= (
+            flatten(value, f"{prefix}{name}.") if isinstance(value, Mapping) else {f"{prefix}{name}": value}
+        )
+    return flat
+
+
+def load_settings(recipe: Recipe, overrides: Overrides | None = None) -> Settings:
+    config = recipe if isinstance(recipe, ConfigDict) else _load_recipe(str(recipe))
+    return override(Settings(), flatten(config.to_dict()) | flatten(overrides or {}))
+
+
+def override(settings: Settings, overrides: Overrides) -> Settings:
+    for name, given in flatten(overrides).items():
+        if name not in DECLARED:
+            close = [known for known in DECLARED if known.endswith(f".{name}")]
+            close = close or difflib.get_close_matches(name, DECLARED, n=1)
+            hint = f"did you mean {' or '.join(close)}?" if close else "docs/settings.md lists them"
+            raise UserError(f"there is no setting {name}: {hint}")
+        value = _checked(name, given)
+        section, _, key = name.partition(".")
+        if key:
+            value = dataclasses.replace(getattr(settings, section), **{key: value})
+        settings = dataclasses.replace(settings, **{section: value})
+    return settings
+
+
+def describe_type(name: str) -> str:
+    kind = _plain_type(name)
+    if get_origin(kind) is Literal:
+        return " or ".join(get_args(kind))
+    bounds = [f"{_WORDS[word]} {bound:,}" for word, bound in DECLARED[name].metadata["bounds"].items()]
+    return ", ".join([_KINDS.get(kind, "paths"), *bounds])
+
+
+def _plain_type(name: str) -> Any:
+    kind = DECLARED[name].type
+    return get_args(kind)[0] if isinstance(kind, types.UnionType) else kind
+
+
+def _checked(name: str, given: Any) -> Any:
+    field, kind, text = DECLARED[name], _plain_type(name), str(given)
+    if field.default is None and text.lower() in ("none", "null"):
+        return None
+    if get_origin(kind) is tuple:
+        return as_names(given)
+    if kind is str or text in get_args(kind):
+        return text
+    if kind is bool and text.lower() in ("true", "false", "1", "0"):
+        return text.lower() in ("true", "1")
+    if kind in (int, float):
+        try:
+            number = float(text)  # Also for whole numbers, which people write as 5e5.
+        except ValueError:
+            number = math.nan
+        bounded = all(_BOUNDS[word](number, bound) for word, bound in field.metadata["bounds"].items())
+        if math.isfinite(number) and bounded and kind(number) == number:
+            return kind(number)
+    raise UserError(f"{name}={text} is not allowed: it must be {describe_type(name)}")
+
+
+def as_names(given: Any) -> tuple[str, ...]:
+    """One path or text, or several, or None."""
+    return (str(given),) if isinstance(given, str | os.PathLike) else tuple(map(str, given or ()))
+
+
+def _load_recipe(name: str) -> ConfigDict:
+    shipped = [module.name for module in pkgutil.iter_modules(import_module("robertax.configs").__path__)]
+    if name in shipped:
+        return import_module(f"robertax.configs.{name}").get_config()
+    path = local_path(name)
+    if not path.is_file():
+        raise UserError(f"{name} is neither a file nor a shipped recipe ({', '.join(shipped)})")
+    try:
+        config = runpy.run_path(str(path)).get("get_config", dict)()
+    except Exception as error:  # The user's own code: anything can go wrong in it.
+        lines = [f":{f.lineno}" for f in traceback.extract_tb(error.__traceback__) if f.filename == str(path)]
+        raise UserError(f"{path}{''.join(lines[-1:])}: {type(error).__name__}: {error}") from None
+    if not isinstance(config, ConfigDict):
+        raise UserError(f"{path} must define get_config(), returning an ml_collections.ConfigDict")
+    return config

@@ -1,0 +1,143 @@
+"""Every setting, declared once with its type, default and meaning. docs/settings.md is made from this."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+
+def setting(default: Any, meaning: str, *, free: bool = False, **bounds: float) -> Any:
+    """`free` ones may change when a run resumes. The bounds are `least`, `most`, `above` and `below`."""
+    return field(default=default, metadata={"meaning": meaning, "free": free, "bounds": bounds})
+
+
+@dataclass(frozen=True)
+class ModelSettings:
+    layers: int = setting(12, "Transformer layers.", least=1, most=256)
+    width: int = setting(768, "Size of the residual stream.", least=1, most=32768)
+    heads: int | None = setting(None, "Attention heads. Unset: one for each 64 of the width.", least=1)
+    mlp_width: int | None = setting(
+        None, "Size of the MLP. Unset: four times the width.", least=1, most=2**18
+    )
+    vocab_size: int | None = setting(
+        None, "Rows of the token table. Unset: the tokenizer's size.", least=8, most=2**22
+    )
+    max_length: int | None = setting(
+        None, "Longest row that the position table allows. Unset: `data.length`.", least=4, most=2**16
+    )
+    dropout: float = setting(0.1, "Dropout on embeddings and on each sublayer's output.", least=0, below=1)
+    attention_dropout: float = setting(0.1, "Dropout on attention probabilities.", least=0, below=1)
+
+
+@dataclass(frozen=True)
+class DataSettings:
+    # Paths are free because a run compares what they hold.
+    train: tuple[str, ...] = setting((), "What `--data` gives: stores, files, folders or globs.", free=True)
+    valid: tuple[str, ...] = setting((), "What `--valid` gives. Unset: documents are held out.", free=True)
+    tokenizer: str | None = setting(None, "What `--tokenizer` gives.", free=True)
+    text_field: str = setting("text", "The field of JSON Lines that holds the text.", free=True)
+    tokenizer_size: int = setting(
+        50265,
+        "Entries of the tokenizer that is trained when there is none, unless `model.vocab_size` is set.",
+        free=True,
+        least=261,
+        most=2**22,
+    )
+    length: int = setting(512, "Tokens in a row, `<s>` and `</s>` included.", least=4, most=2**16)
+    format: Literal["full-sentences"] = setting("full-sentences", "How text is cut into rows.")
+
+
+@dataclass(frozen=True)
+class MaskingSettings:
+    mode: Literal["dynamic"] = setting("dynamic", "New masks each time that a row is seen.")
+    rate: float = setting(0.15, "Share of tokens to predict in training.", above=0, most=1)
+
+
+@dataclass(frozen=True)
+class TrainSettings:
+    steps: int = setting(500_000, "Updates in all.", least=1, below=2**31)
+    batch_size: int = setting(8192, "Rows in an update, over all devices.", least=1, most=2**20)
+    microbatch_size: int | None = setting(
+        None, "Most rows that a device takes at once. Unset: as many as fit and help.", free=True, least=1
+    )
+    precision: Literal["auto", "bfloat16", "float32"] = setting(
+        "auto", "Type of activations; `auto` is bfloat16 on accelerators. Weights are float32.", free=True
+    )
+    remat: bool = setting(False, "Recompute each layer in the backward pass, to save memory.", free=True)
+    attention: Literal["auto", "xla"] = setting(
+        "auto", "`auto` picks the chip's kernel; `xla` is the plain reference on every chip.", free=True
+    )
+
+
+@dataclass(frozen=True)
+class OptimizerSettings:
+    name: Literal["adamw"] = setting("adamw", "The optimizer.")
+    learning_rate: float = setting(6e-4, "Peak learning rate, from which it falls linearly to zero.", least=0)
+    warmup: float = setting(
+        0.048, "Share of `train.steps` over which the rate rises from zero.", least=0, below=1
+    )
+    beta1: float = setting(0.9, "Decay of Adam's first moment.", least=0, below=1)
+    beta2: float = setting(0.98, "Decay of Adam's second moment.", least=0, below=1)
+    epsilon: float = setting(1e-6, "Adam's epsilon.", above=0)
+    weight_decay: float = setting(0.01, "Decoupled decay of matrices and tables.", least=0)
+    clip_norm: float | None = setting(None, "Largest global gradient norm. Unset: no clipping.", above=0)
+
+
+@dataclass(frozen=True)
+class MeshSettings:
+    data: int | None = setting(
+        None, "Copies of the state. Unset: the devices that are left.", free=True, least=1
+    )
+    fsdp: int | None = setting(
+        None, "Devices that share one copy of weights and moments. Unset: up to 8.", free=True, least=1
+    )
+    tensor: int = setting(1, "Devices that share each row's heads and MLP.", free=True, least=1)
+
+
+@dataclass(frozen=True)
+class ValidationSettings:
+    every_steps: int = setting(
+        2000, "Steps between validations, beside the first and last.", free=True, least=1
+    )
+    max_rows: int | None = setting(None, "Score only this many rows, evenly spread. Unset: all.", least=1)
+
+
+@dataclass(frozen=True)
+class CheckpointSettings:
+    every_steps: int = setting(2000, "Steps between saves.", free=True, least=1)
+    every_minutes: float = setting(30.0, "Also save after this long without a save.", free=True, above=0)
+    keep: int = setting(3, "How many of the newest checkpoints stay.", free=True, least=1)
+
+
+@dataclass(frozen=True)
+class LogSettings:
+    every_steps: int = setting(10, "Steps between records of the metrics.", free=True, least=1)
+
+
+@dataclass(frozen=True)
+class DebugSettings:
+    nans: bool = setting(False, "Stop at the first NaN or infinity, and say where it arose.", free=True)
+    profile_start: int | None = setting(
+        None, "First step of a profiler trace. Unset: none.", free=True, least=1
+    )
+    profile_steps: int = setting(3, "Steps in that trace.", free=True, least=1)
+
+
+@dataclass(frozen=True)
+class Settings:
+    seed: int = setting(
+        0, "Decides the first weights, the order of rows, masks and dropout.", least=0, below=2**32
+    )
+    model: ModelSettings = ModelSettings()
+    data: DataSettings = DataSettings()
+    masking: MaskingSettings = MaskingSettings()
+    train: TrainSettings = TrainSettings()
+    optimizer: OptimizerSettings = OptimizerSettings()
+    mesh: MeshSettings = MeshSettings()
+    validation: ValidationSettings = ValidationSettings()
+    checkpoint: CheckpointSettings = CheckpointSettings()
+    log: LogSettings = LogSettings()
+    debug: DebugSettings = DebugSettings()
+
+    @property
+    def new_vocabulary_size(self) -> int:
+        """Where no tokenizer says otherwise."""
+        return self.model.vocab_size or self.data.tokenizer_size

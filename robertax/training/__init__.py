@@ -1,0 +1,1 @@
+"""The step, the loop, the feed, checkpoints and metrics."""

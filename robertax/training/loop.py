@@ -1,0 +1,149 @@
+"""The training loop. It reads each step's outcome one step late, so that the device never waits."""
+
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from data_pipeline.console import progress_bar, say
+from data_pipeline.folders import Json
+from data_pipeline.formats import Rows
+from robertax.errors import Diverged, Interrupted
+from robertax.optim.optimizer import State, learning_rate
+from robertax.training.checkpoints import Checkpoints, Progress
+from robertax.training.debugging import ProfilerWindow, first_bad_value
+from robertax.training.feed import feed
+from robertax.training.metrics import MetricsLog
+from robertax.training.run_folder import RunFolder
+from robertax.training.signals import stop_requests
+from robertax.training.step import Outcome
+from robertax.training.trainer import Trainer
+from robertax.training.validation import Validator, perplexity
+
+MAX_BAD_STEPS_IN_A_ROW = 10
+
+
+class _Launched(NamedTuple):
+    step: int
+    tokens: int  # So far, this step's included.
+    learning_rate: float
+    outcome: Outcome
+
+
+def train(
+    trainer: Trainer,
+    step_function: Callable,
+    state: State,
+    progress: Progress,
+    rows: Rows,
+    validator: Validator,
+    run: RunFolder,
+) -> Json:
+    """Train from `progress` to the last step, and return the final validation."""
+    settings, steps = trainer.settings, trainer.settings.train.steps
+    with ExitStack() as stack:
+        # Entered first, so that a signal cannot cut short the wait for the last save.
+        should_stop = stack.enter_context(stop_requests())
+        checkpoints = stack.enter_context(closing(Checkpoints(run, settings.checkpoint)))
+        log = stack.enter_context(closing(MetricsLog(run.path, progress.step)))
+        profiler = stack.enter_context(closing(ProfilerWindow(settings.debug, run.path / "tensorboard")))
+        batches = stack.enter_context(closing(feed(rows, trainer, progress.step)))
+        bar = stack.enter_context(progress_bar("pretrain", initial=progress.step, total=steps, unit="step"))
+        monitor = _Monitor(trainer, log, progress)
+
+        if monitor.validates(progress.step) and "validation_loss" not in log.last:
+            monitor.validate(validator, state, progress.step, should_stop)
+        unread: list[_Launched] = []
+        stopping = should_stop()
+        while progress.step < steps and not stopping:
+            profiler.before(progress.step + 1, state)
+            asked = time.perf_counter()
+            batch, tokens = next(batches)
+            monitor.waited += time.perf_counter() - asked
+            rate = learning_rate(settings.optimizer, steps, progress.step)
+            state, outcome = step_function(state, batch, np.float32(rate))
+            progress = Progress(progress.step + 1, progress.tokens + tokens)
+            if settings.debug.nans and not outcome["sound"]:
+                # The step was skipped, so these are still the weights that it saw.
+                cause = first_bad_value(trainer.model, trainer.objective, state["params"], batch)
+                raise Diverged(f"step {progress.step:,} is not finite: {cause}")
+
+            unread.append(_Launched(progress.step, progress.tokens, rate, outcome))
+            if len(unread) > 1:
+                monitor.read(unread.pop(0))
+            stopping, validating = should_stop(), monitor.validates(progress.step)
+            saving = stopping or progress.step == steps or checkpoints.is_due(progress.step)
+            if saving or validating:
+                monitor.read(unread.pop())
+            if saving:
+                checkpoints.save(state, progress)
+            if validating:
+                monitor.validate(validator, state, progress.step, should_stop)
+            bar.update()
+
+    if progress.step < steps or "validation_loss" not in log.last:
+        saved = f"saved step {progress.step:,}" if progress.step else "took no step"
+        raise Interrupted(f"{saved} and stopped: repeat the command to resume")
+    if (loss := log.last["validation_loss"]) is None:
+        raise _diverged("the final validation loss is not finite")
+    return {
+        "step": steps,
+        "tokens": progress.tokens,
+        "loss": loss,
+        "perplexity": log.last["validation_perplexity"],
+    }
+
+
+class _Monitor:
+    """Judges and logs finished steps. Speeds cover the steps since the last record, without validation."""
+
+    def __init__(self, trainer: Trainer, log: MetricsLog, progress: Progress):
+        self._trainer, self._settings, self._log = trainer, trainer.settings, log
+        self._since, self._step, self._tokens = time.perf_counter(), progress.step, progress.tokens
+        self._bad_steps = 0
+        self.waited = 0.0
+
+    def validates(self, step: int) -> bool:
+        return step % self._settings.validation.every_steps == 0 or step == self._settings.train.steps
+
+    def validate(
+        self, validator: Validator, state: State, step: int, should_stop: Callable[[], bool]
+    ) -> None:
+        began = time.perf_counter()
+        loss = validator.loss(state["params"], should_stop)
+        self._since += time.perf_counter() - began
+        if loss is not None:
+            self._log.write(step, validation_loss=loss, validation_perplexity=perplexity(loss))
+
+    def read(self, launched: _Launched) -> None:
+        step, outcome = launched.step, jax.device_get(launched.outcome)
+        self._bad_steps = 0 if outcome["sound"] else self._bad_steps + 1
+        if self._bad_steps:
+            say(f"step {step:,}  skipped: its loss or gradient is not finite")
+        if self._bad_steps == MAX_BAD_STEPS_IN_A_ROW:
+            raise _diverged(f"{self._bad_steps} steps in a row, up to step {step:,}, were not finite")
+        if step % self._settings.log.every_steps and not self.validates(step):
+            return
+        now = time.perf_counter()
+        seconds = now - self._since
+        speed = (launched.tokens - self._tokens) / seconds
+        self._log.write(
+            step,
+            loss=float(outcome["loss"]),
+            perplexity=perplexity(float(outcome["loss"])),
+            learning_rate=launched.learning_rate,
+            gradient_norm=float(outcome["gradient_norm"]),
+            tokens=launched.tokens,
+            tokens_per_second=speed,
+            mfu=self._trainer.mfu(speed),
+            data_wait=self.waited / seconds,
+            seconds_left=(self._settings.train.steps - step) * seconds / (step - self._step),
+        )
+        self._since, self._step, self._tokens, self.waited = now, step, launched.tokens, 0.0
+
+
+def _diverged(what: str) -> Diverged:
+    return Diverged(f"{what}: lower optimizer.learning_rate, or add debug.nans=true to find the cause")

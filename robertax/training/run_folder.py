@@ -1,0 +1,85 @@
+"""A run's folder: what it was started with, who is writing to it, and how it ended."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+
+import filelock
+
+from data_pipeline.errors import UserError
+from data_pipeline.folders import SCRATCH, Json, read_manifest, require_unused, write_manifest
+from robertax.models.architecture import Architecture
+from robertax.recipes import DECLARED, flatten, override
+from robertax.settings import Settings
+
+
+class RunFolder:
+    def __init__(self, path: Path):
+        self.path, self.checkpoints = path, path / "checkpoints"
+        self._manifest = read_manifest(path)
+        if self._manifest.get("kind") != "run":
+            require_unused(path)
+
+    @property
+    def settings(self) -> Settings:
+        return override(Settings(), self._manifest["settings"])
+
+    @property
+    def architecture(self) -> Architecture:
+        return Architecture(**self._manifest["architecture"])
+
+    @property
+    def inputs(self) -> Json:
+        """Fingerprints of the data, the tokenizer and the model that the run started from."""
+        return self._manifest["inputs"]
+
+    @property
+    def result(self) -> Json | None:
+        return self._manifest.get("result")
+
+    def last_step(self) -> int:
+        """Of the newest complete checkpoint, or 0. An unfinished one has a suffix."""
+        names = [folder.name for folder in self.checkpoints.iterdir()] if self.checkpoints.exists() else []
+        return max((int(name) for name in names if name.isdecimal()), default=0)
+
+    def require_same(self, settings: Settings, inputs: Json | None = None) -> None:
+        """Refuse to go on as a different run. Until its first checkpoint, a run has nothing to lose."""
+        if not (self.result or self.last_step()):
+            return
+        before, now = flatten(asdict(self.settings)), flatten(asdict(settings))
+        changes = [
+            f"{name}={before[name]} (not {now[name]})"
+            for name, field in DECLARED.items()
+            if before[name] != now[name] and not field.metadata["free"]
+        ]
+        changes += [
+            f"different {name}" for name, value in (inputs or {}).items() if self.inputs[name] != value
+        ]
+        if changes:
+            raise UserError(
+                f"{self.path} was started with {', '.join(changes)}: repeat its command to resume it, "
+                f"or choose a new --out (with --init {self.path} to go on from its weights)"
+            )
+
+    @contextmanager
+    def claim(self, settings: Settings, architecture: Architecture, inputs: Json) -> Iterator[None]:
+        """Become the only writer. The system drops the lock when its holder dies."""
+        try:
+            lock = filelock.FileLock(self.path / f"{SCRATCH}lock").acquire(blocking=False)
+        except filelock.Timeout:
+            raise UserError(
+                f"{self.path} is in use by another job: stop that one, or choose another --out"
+            ) from None
+        with lock:
+            self._manifest = read_manifest(self.path)
+            self.require_same(settings, inputs)
+            self._record(settings=asdict(settings), architecture=asdict(architecture), inputs=inputs)
+            yield
+
+    def finish(self, result: Json) -> None:
+        self._record(result=result)
+
+    def _record(self, **entries: Json) -> None:
+        self._manifest |= {"kind": "run", **entries}
+        write_manifest(self.path, **self._manifest)

@@ -1,0 +1,77 @@
+"""robertax bench"""
+
+import statistics
+import time
+from contextlib import closing
+
+import jax
+import numpy as np
+
+from data_pipeline.console import say
+from data_pipeline.folders import Json
+from data_pipeline.formats import RandomRows
+from data_pipeline.tokenizers import Vocabulary
+from robertax.hub.locate import open_tokenizer
+from robertax.models.architecture import Architecture
+from robertax.models.parameters import initial_params
+from robertax.objectives.masked_lm import MaskedLM
+from robertax.parallel.mesh import make_mesh
+from robertax.parallel.startup import start_devices
+from robertax.recipes import Overrides, Recipe, flatten, load_settings, override
+from robertax.training.feed import feed
+from robertax.training.trainer import Trainer, model_for_mesh
+
+TIMINGS = 5
+_SHORTEST_TIMING_SECONDS = 0.4
+_MOST_MICROBATCHES = {"cpu": 2, "gpu": 16, "tpu": 16}
+
+
+def bench(config: Recipe, *, overrides: Overrides | None = None) -> Json:
+    """Time the training step and its feed on rows of random ids: the median of five timings.
+
+    A recipe's batch that would take minutes is cut to a few microbatches, unless it is overridden.
+    """
+    settings = load_settings(config, overrides)
+    tokenizer = settings.data.tokenizer
+    vocabulary = (
+        open_tokenizer(tokenizer).vocabulary if tokenizer else Vocabulary(settings.new_vocabulary_size)
+    )
+    architecture = Architecture.from_settings(settings, vocabulary)
+    architecture.require_room(vocabulary, settings.data.length)
+    mesh = make_mesh(settings.mesh, architecture, start_devices())
+    model = model_for_mesh(architecture, settings, mesh)
+    objective = MaskedLM(vocabulary, settings.masking.rate, dropout=True)
+    trainer = Trainer(model, objective, settings, mesh)
+    most = _MOST_MICROBATCHES.get(trainer.chip.platform, 2)
+    if trainer.microbatches > most and "train.batch_size" not in flatten(overrides or {}):
+        settings = override(settings, {"train.batch_size": most * trainer.microbatch * trainer.shards})
+        say(f"Timing a batch of {settings.train.batch_size} rows; set train.batch_size to time another")
+        trainer = Trainer(model, objective, settings, mesh)
+
+    began = time.perf_counter()
+    step = trainer.compile()
+    compile_seconds = time.perf_counter() - began
+    state = trainer.new_state(initial_params(model.records, settings.seed))
+    speeds: list[float] = []
+    steps, rows = 1, RandomRows(vocabulary, settings.data.length)
+    with closing(feed(rows, trainer, 0)) as batches, trainer.explaining_out_of_memory():
+        for _ in range(1 + TIMINGS):
+            began, tokens = time.perf_counter(), 0
+            for _, (batch, count) in zip(range(steps), batches, strict=False):
+                state, _ = step(state, batch, np.float32(1e-5))
+                tokens += count
+            jax.block_until_ready(state)
+            seconds = time.perf_counter() - began
+            speeds.append(tokens / seconds)
+            steps = max(steps, round(steps * _SHORTEST_TIMING_SECONDS / seconds))
+    speed = statistics.median(speeds[1:])  # The first warms up.
+    return {
+        "tokens_per_second": speed,
+        "mfu": trainer.mfu(speed),
+        "batch_size": settings.train.batch_size,
+        "microbatch_size": trainer.microbatch,
+        "devices": mesh.size,
+        "chip": trainer.chip.kind,
+        "attention": model.execution.attention.description,
+        "compile_seconds": compile_seconds,
+    }

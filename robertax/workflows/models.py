@@ -1,0 +1,64 @@
+"""Opens what a command is given as MODEL: a run folder, a Hugging Face folder or a hub name."""
+
+import hashlib
+from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
+
+from data_pipeline.console import say
+from data_pipeline.errors import UserError
+from data_pipeline.folders import Json, PathLike, fingerprint, read_manifest
+from data_pipeline.tokenizers import Tokenizer
+from robertax.hub.locate import MODEL_FILES, locate
+from robertax.hub.roberta import import_model
+from robertax.models.architecture import Architecture
+from robertax.models.model import Model
+from robertax.models.parameters import Params
+from robertax.recipes import Overrides, flatten
+from robertax.settings import Settings
+from robertax.training.checkpoints import restore_params
+from robertax.training.run_folder import RunFolder
+
+_SHAPE = ("layers", "width", "heads", "mlp_width", "vocab_size", "max_length")
+
+
+@dataclass
+class SavedModel:
+    architecture: Architecture
+    params: Params  # NumPy arrays.
+    tokenizer: Tokenizer
+    trained_with: Settings | None = None
+    outcome: Json = field(default_factory=dict)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        weights = {name: hashlib.sha256(value.data).hexdigest() for name, value in self.params.items()}
+        return fingerprint([weights, asdict(self.architecture), self.tokenizer.fingerprint])
+
+    def shaping(self, settings: Settings, overrides: Overrides) -> Settings:
+        """The settings with this model's shape, which replaces a recipe's and must agree with an override."""
+        shape = {name: getattr(self.architecture, name) for name in _SHAPE}
+        for name, value in shape.items():
+            if f"model.{name}" in flatten(overrides) and (asked := getattr(settings.model, name)) not in (
+                value,
+                None,
+            ):
+                raise UserError(f"model.{name}={asked} cannot apply: the loaded model has {value}")
+        return replace(settings, model=replace(settings.model, **shape))
+
+
+def open_model(name: PathLike) -> SavedModel:
+    folder = locate(name, MODEL_FILES)
+    if read_manifest(folder).get("kind") == "run":
+        run = RunFolder(folder)
+        params, progress = restore_params(run, Model(run.architecture).records)
+        if not run.result:
+            say(f"{folder} has not finished: using step {progress.step:,} of {run.settings.train.steps:,}")
+        outcome = asdict(progress)
+        if run.result and run.result["step"] == progress.step:
+            outcome["validation loss (nats, 15% masking)"] = round(run.result["loss"], 4)
+        outcome["started from"] = "an existing model" if run.inputs["--init"] else "random weights"
+        saved = SavedModel(run.architecture, params, Tokenizer.load(folder), run.settings, outcome)
+    else:
+        saved = SavedModel(*import_model(folder), Tokenizer.load(folder))
+    saved.architecture.require_room(saved.tokenizer.vocabulary, 0)
+    return saved
