@@ -89,7 +89,8 @@ def build_once(
         if manifest := read_manifest(folder):
             if manifest["kind"] != kind or manifest["request"] != request:
                 raise UserError(
-                    f"{folder} already holds a different {manifest['kind']}: choose another folder, or delete it"
+                    f"{folder} already holds a different {manifest['kind']}: "
+                    "choose another folder, or delete it"
                 )
             return folder, manifest["result"]
         draft = folder / f"{SCRATCH}unfinished"

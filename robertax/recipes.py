@@ -11,7 +11,7 @@ import traceback
 import types
 from collections.abc import Iterator, Mapping
 from importlib import import_module
-from typing import Any, Literal, get_args, get_origin
+from typing import Any, Literal, TypeAlias, get_args, get_origin
 
 from ml_collections import ConfigDict
 
@@ -19,7 +19,7 @@ from data_pipeline.errors import UserError
 from data_pipeline.folders import PathLike, local_path
 from robertax.settings import Settings
 
-Recipe = PathLike | ConfigDict
+Recipe: TypeAlias = PathLike | ConfigDict
 Overrides = Mapping[str, Any]
 
 _BOUNDS = {"least": operator.ge, "most": operator.le, "above": operator.gt, "below": operator.lt}
@@ -44,7 +44,7 @@ def default_config() -> ConfigDict:
 
 
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in tree.items():
         flat |= (
             flatten(value, f"{prefix}{name}.") if isinstance(value, Mapping) else {f"{prefix}{name}": value}

@@ -2,6 +2,7 @@
 
 import argparse
 import re
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -64,7 +65,7 @@ def parse(words: list[str]) -> dict[str, Any]:
 
     # Taken out first, or --data would swallow them. A path can look like one: --out lr=0.1.
     rest, overrides = words[:1], {}
-    for before, word in zip(words, words[1:], strict=False):
+    for before, word in pairwise(words):
         is_value = before in _ARGUMENTS and before.startswith("--") and before != "--json"
         if _OVERRIDE.fullmatch(word) and not is_value and ("/" not in word or not Path(word).exists()):
             key, _, value = word.partition("=")

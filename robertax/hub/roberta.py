@@ -8,7 +8,7 @@ import safetensors
 from safetensors.numpy import load_file, save
 
 from data_pipeline.errors import UserError
-from data_pipeline.folders import read_json, write_json
+from data_pipeline.folders import Json, read_json, write_json
 from data_pipeline.tokenizers import Vocabulary
 from robertax.models.architecture import Architecture
 from robertax.models.model import Model
@@ -104,7 +104,7 @@ def export_model(folder: Path, architecture: Architecture, params: Params, vocab
 def _read_config(path: Path) -> Architecture:
     if not path.is_file():
         raise UserError(f"{path.parent} is neither a run nor a Hugging Face model: it has no config.json")
-    config = _FIXED_CONFIG | {"model_type": None} | read_json(path)
+    config: Json = _FIXED_CONFIG | {"model_type": None} | read_json(path)
     for key, needed in {"model_type": "roberta", **_FIXED_CONFIG}.items():
         if config[key] != needed:
             raise UserError(f"{path}: {key} is {config[key]!r}, and only {needed!r} is supported")

@@ -59,7 +59,9 @@ def _on_each_shard(attend: Attend, mesh: AnyMesh) -> Attend:
     ) -> jax.Array:
         heads = P(None, None, "tensor")
         split = partial(jax.shard_map, axis_names={"tensor"}, out_specs=heads, check_vma=False)
-        local = split(lambda *a: attend(*a, rate, keys, stream), in_specs=(heads, heads, heads, P()))
+        local = split(
+            lambda q, k, v, n: attend(q, k, v, n, rate, keys, stream), in_specs=(heads, heads, heads, P())
+        )
         return local(q, k, v, lengths)
 
     return sharded

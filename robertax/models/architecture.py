@@ -51,7 +51,7 @@ class Architecture:
         # JAX clamps an index that is out of range, so either fault would train without complaint.
         if vocabulary.size > self.vocab_size:
             raise UserError(
-                f"the tokenizer has {vocabulary.size} entries, too many for model.vocab_size={self.vocab_size}"
+                f"the tokenizer has {vocabulary.size} entries, more than model.vocab_size={self.vocab_size}"
             )
         if length > self.max_length:
             raise UserError(f"data.length={length} is more than model.max_length={self.max_length}")

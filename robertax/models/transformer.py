@@ -1,6 +1,6 @@
 """RoBERTa: embeddings, post-LN layers and the masked-token head."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import jax
 import jax.numpy as jnp
@@ -21,7 +21,7 @@ class Execution:
     """How a model is computed, as opposed to what it computes."""
 
     precision: str = "float32"
-    attention: Kernel = Kernel()
+    attention: Kernel = field(default_factory=Kernel)
     remat: bool = False
 
 

@@ -32,7 +32,8 @@ def mesh_shape(settings: MeshSettings, model: Architecture, devices: int) -> tup
         raise UserError(f"mesh.fsdp={fsdp} must divide model.width={model.width}")
     if model.heads % tensor or model.mlp_width % tensor:
         raise UserError(
-            f"mesh.tensor={tensor} must divide model.heads={model.heads} and model.mlp_width={model.mlp_width}"
+            f"mesh.tensor={tensor} must divide model.heads={model.heads} "
+            f"and model.mlp_width={model.mlp_width}"
         )
     return data, fsdp, tensor
 

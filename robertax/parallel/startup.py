@@ -7,7 +7,7 @@ from data_pipeline.folders import cache_folder
 
 
 def start_devices() -> list[jax.Device]:
-    if not jax.config.jax_compilation_cache_dir:
+    if not jax.config.values["jax_compilation_cache_dir"]:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "compiled"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
     if jax.process_count() > 1:

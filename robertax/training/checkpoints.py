@@ -67,8 +67,8 @@ class Checkpoints:
 def restore_state(run: RunFolder, abstract: State) -> tuple[State, Progress]:
     moments = _flat(abstract["optimizer"])
     saved = _restore(run, params=abstract["params"], optimizer=moments)
-    optimizer = jax.tree.structure(abstract["optimizer"]).unflatten(
-        [saved["optimizer"][name] for name in moments]
+    optimizer = jax.tree.unflatten(
+        jax.tree.structure(abstract["optimizer"]), [saved["optimizer"][name] for name in moments]
     )
     return {"params": saved["params"], "optimizer": optimizer}, Progress(**saved["progress"])
 
@@ -95,7 +95,8 @@ def _restore(run: RunFolder, **trees: Any) -> Any:
         raise
     except Exception as error:  # Orbax raises a bare Exception for a damaged array.
         raise UserError(
-            f"{folder} cannot be read ({_brief(error)}): move it out of {run.checkpoints} to use the one before"
+            f"{folder} cannot be read ({_brief(error)}): "
+            f"move it out of {run.checkpoints} to use the one before"
         ) from error
 
 

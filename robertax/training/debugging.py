@@ -66,7 +66,8 @@ def first_bad_value(model: Model, objective: Objective, params: Params, batch: B
             modules = [module_names.get(id(frame.f_locals.get("self"))) for frame, _ in frames]
             place = next(filter(None, reversed(modules)), "the objective")
             frame, line = frames[-1]
-            return f"{str(error).partition('.')[0].strip()}, in {place} ({Path(frame.f_code.co_filename).name}:{line})"
+            what = str(error).partition(".")[0].strip()
+            return f"{what}, in {place} ({Path(frame.f_code.co_filename).name}:{line})"
         gradients = jax.grad(loss)(params, some)
         # The backward pass meets the parameters in reverse.
         backwards = sorted(

@@ -6,7 +6,7 @@ from robertax.parallel.chips import Chip
 from robertax.settings import TrainSettings
 
 # More tokens than this at once gain nothing: an accelerator is saturated, and a CPU leaves its caches.
-_USEFUL_TOKENS = {"cpu": 2048, "gpu": 65536, "tpu": 32768}
+_USEFUL_TOKENS = {"cpu": 1024, "gpu": 65536, "tpu": 32768}
 # The allocator cannot hand out its last bytes, and validation and waiting batches need some too.
 USABLE_MEMORY = 0.9
 

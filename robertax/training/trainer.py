@@ -83,7 +83,8 @@ class Trainer:
 
     def compile(self) -> jax.stages.Compiled:
         """The step, with the largest microbatch that fits."""
-        for self.microbatch in self._candidates:
+        for microbatch in self._candidates:
+            self.microbatch = microbatch
             say(f"Compiling the step: {self.microbatches} x {self.microbatch} rows on each device")
             try:
                 compiled = self.trace().lower().compile(dict(self.model.execution.attention.compiler_options))

@@ -47,10 +47,10 @@ class Validator:
                 sums.append(self._score(params, to_devices(batch, 1, self._mesh)))
                 # One batch late, which keeps the device busy and the queue short.
                 jax.block_until_ready(sums[-2:-1])
-        loss, weight = np.sum(jax.device_get(sums), axis=0, dtype=np.float64)
+        loss, weight = map(math.fsum, zip(*jax.device_get(sums), strict=True))
         if not weight:
             raise UserError("the validation text is too short to have a masked token: give more of it")
-        return float(loss / weight)
+        return loss / weight
 
 
 def perplexity(loss: float) -> float:

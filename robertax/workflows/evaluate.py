@@ -24,8 +24,15 @@ from robertax.training.validation import Validator, perplexity
 from robertax.workflows.data import Data, Paths
 from robertax.workflows.models import open_model
 
-_EFFECTIVE = ("data.length", "data.text_field", "validation.max_rows", "mesh.")
-_EFFECTIVE += ("train.microbatch_size", "train.precision", "train.attention")
+_EFFECTIVE = (
+    "data.length",
+    "data.text_field",
+    "validation.max_rows",
+    "mesh.",
+    "train.microbatch_size",
+    "train.precision",
+    "train.attention",
+)
 
 
 def evaluate(model: PathLike, *, data: Paths, overrides: Overrides | None = None) -> Json:

@@ -84,7 +84,8 @@ def pretrain(
         model = model_for_mesh(architecture, settings, mesh)
         epochs = settings.train.steps * settings.train.batch_size / len(rows)
         say(
-            f"Model: {model.size:,} parameters. Rows: {len(rows):,} ({epochs:,.2f} epochs), {len(validation_rows):,} for validation"
+            f"Model: {model.size:,} parameters. "
+            f"Rows: {len(rows):,} ({epochs:,.2f} epochs), {len(validation_rows):,} for validation"
         )
         trainer = Trainer(model, MaskedLM(vocabulary, settings.masking.rate, dropout=True), settings, mesh)
         step = trainer.compile()
