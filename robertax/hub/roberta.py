@@ -86,7 +86,7 @@ def import_model(folder: Path) -> tuple[Architecture, Params]:
     return architecture, params
 
 
-def export_model(folder: Path, architecture: Architecture, params: Params, vocabulary: Vocabulary) -> None:
+def hub_config(architecture: Architecture, vocabulary: Vocabulary) -> Json:
     config = {theirs: getattr(architecture, ours) for ours, theirs in _CONFIG_NAMES.items()}
     config["max_position_embeddings"] += architecture.first_position
     family = {
@@ -95,7 +95,11 @@ def export_model(folder: Path, architecture: Architecture, params: Params, vocab
         "initializer_range": INIT_SCALE,
     }
     framing = {"bos_token_id": vocabulary.start, "eos_token_id": vocabulary.end}
-    write_json(folder / "config.json", {**family, **config, **framing, **_FIXED_CONFIG})
+    return {**family, **config, **framing, **_FIXED_CONFIG}
+
+
+def export_model(folder: Path, architecture: Architecture, params: Params, vocabulary: Vocabulary) -> None:
+    write_json(folder / "config.json", hub_config(architecture, vocabulary))
     records = Model(architecture).records
     weights = {hub_name(name): swap_layout(params[name], record) for name, record in records.items()}
     (folder / "model.safetensors").write_bytes(save(weights, metadata={"format": "pt"}))

@@ -8,8 +8,10 @@ from robertax.models.architecture import Architecture
 from robertax.models.parameters import Axis, parameter
 
 
-def matmul(x: jax.Array, y: jax.Array) -> jax.Array:
-    return jnp.matmul(x, y.astype(x.dtype))
+def affine(x: jax.Array, weight: jax.Array, bias: jax.Array) -> jax.Array:
+    product = x @ weight.astype(x.dtype)
+    # Broadcast before the cast, so that the bias's gradient is summed over tokens in float32.
+    return product + jnp.broadcast_to(bias, product.shape).astype(x.dtype)
 
 
 def gelu(x: jax.Array) -> jax.Array:
@@ -24,7 +26,7 @@ class Linear(nnx.Module):
         self.bias = parameter("bias", outputs)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        return matmul(x, self.weight[...]) + self.bias[...].astype(x.dtype)
+        return affine(x, self.weight[...], self.bias[...])
 
 
 class LayerNorm(nnx.Module):

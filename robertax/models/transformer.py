@@ -9,10 +9,10 @@ from flax import nnx
 from robertax.kernels.attention import Kernel
 from robertax.kernels.random_bits import DROPOUT, dropout
 from robertax.models.architecture import Architecture
-from robertax.models.layers import LayerNorm, Linear, gelu, matmul
+from robertax.models.layers import LayerNorm, Linear, affine, gelu
 from robertax.models.parameters import parameter
 
-# Matrix units and the tensor axis want the vocabulary in whole tiles.
+# Matrix units want the vocabulary in whole tiles.
 VOCAB_TILE = 128
 
 
@@ -80,7 +80,7 @@ class MaskedTokenHead(nnx.Module):
         filling = -len(table) % VOCAB_TILE
         table = jnp.pad(table.astype(x.dtype), ((0, filling), (0, 0)))
         bias = jnp.pad(self.bias[...], (0, filling), constant_values=-1e30)
-        return matmul(self.norm(gelu(self.transform(x))), table.T) + bias.astype(x.dtype)
+        return affine(self.norm(gelu(self.transform(x))), table.T, bias)
 
 
 class Transformer(nnx.Module):

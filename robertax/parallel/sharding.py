@@ -49,3 +49,8 @@ def on_each_row_shard(function: Callable, mesh: AnyMesh, in_specs: Any, out_spec
     return jax.shard_map(
         function, mesh=mesh, in_specs=in_specs, out_specs=out_specs, axis_names=manual, check_vma=False
     )
+
+
+def sum_over(tree: Any, mesh: AnyMesh, *axes: str) -> Any:
+    """`psum` without the axes of size one, which XLA's partitioner rejects beside a tensor axis."""
+    return jax.lax.psum(tree, tuple(axis for axis in axes if mesh.shape[axis] > 1))

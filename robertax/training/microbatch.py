@@ -20,8 +20,9 @@ def rows_per_device(settings: TrainSettings, shards: int) -> int:
         )
     if rows % min(settings.microbatch_size or rows, rows):
         raise UserError(
-            f"train.microbatch_size={settings.microbatch_size} does not divide the {rows} rows that a device "
-            f"gets of train.batch_size={settings.batch_size}: try {_divisors(rows, settings.microbatch_size or 1)[0]}"
+            f"train.microbatch_size={settings.microbatch_size} does not divide the {rows} rows "
+            f"that a device gets of train.batch_size={settings.batch_size}: "
+            f"try {_divisors(rows, settings.microbatch_size or 1)[0]}"
         )
     return rows
 

@@ -17,7 +17,7 @@ from robertax.models.parameters import Params
 from robertax.objectives.masked_lm import Batch, Objective
 from robertax.optim.optimizer import State, guarded_update
 from robertax.parallel.mesh import ROW_AXES, AnyMesh
-from robertax.parallel.sharding import BATCH_SPEC, fsdp_axis, on_each_row_shard
+from robertax.parallel.sharding import BATCH_SPEC, fsdp_axis, on_each_row_shard, sum_over
 
 Sums = tuple[jax.Array, jax.Array]  # A summed loss and its weight.
 
@@ -40,7 +40,7 @@ def training_step(
 
         zeros = jax.tree.map(lambda x: jnp.zeros(jnp.shape(x), jnp.float32), ((0, 0), params))
         (sums, gradients), _ = jax.lax.scan(add_microbatch, zeros, batch)
-        return jax.lax.psum(sums, ROW_AXES), _scatter(model, mesh, gradients)
+        return sum_over(sums, mesh, *ROW_AXES), _scatter(model, mesh, gradients)
 
     specs = _fsdp_specs(model, mesh)
     sharded = on_each_row_shard(sum_gradients, mesh, (specs, BATCH_SPEC), (P(), specs))
@@ -60,7 +60,7 @@ def scoring_step(model: Model, objective: Objective, mesh: AnyMesh) -> Callable[
     def score(shards: Params, batch: Batch) -> Sums:
         bound = model.bind(_gather(model, mesh, shards))
         losses, weights = jax.lax.map(lambda rows: objective(bound, rows), batch)
-        return jax.lax.psum((losses.sum(), weights.sum()), ROW_AXES)
+        return sum_over((losses.sum(), weights.sum()), mesh, *ROW_AXES)
 
     return on_each_row_shard(score, mesh, (_fsdp_specs(model, mesh), BATCH_SPEC), P())
 
@@ -84,7 +84,7 @@ def _scatter(model: Model, mesh: AnyMesh, gradients: Params) -> Params:
     shards = {}
     for name, record in model.records.items():
         if (axis := fsdp_axis(record, mesh)) is None:
-            shards[name] = jax.lax.psum(gradients[name], "fsdp")
+            shards[name] = sum_over(gradients[name], mesh, "fsdp")
         else:
             shards[name] = jax.lax.psum_scatter(gradients[name], "fsdp", scatter_dimension=axis, tiled=True)
-    return jax.lax.psum(shards, "data")
+    return sum_over(shards, mesh, "data")

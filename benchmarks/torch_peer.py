@@ -1,0 +1,65 @@
+"""Times transformers' RoBERTa on one device and prints JSON. training_speed.py runs this.
+
+stock: RobertaForMaskedLM with SDPA and fused AdamW, under bfloat16 autocast on a GPU.
+tuned: also torch.compile, logits at masked positions only, a vocabulary padded to a multiple
+       of 128, no attention mask, and cuDNN attention first.
+"""
+
+import json
+import math
+import statistics
+import sys
+import time
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from transformers import RobertaConfig, RobertaForMaskedLM
+
+TIMINGS = 5
+
+
+def tokens_per_second(kind: str, config: dict, rows: int, length: int, rate: float) -> float:
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    tokens = torch.randint(5, config["vocab_size"], (rows, length), device=device)
+    positions = torch.rand(rows, length, device=device).topk(math.ceil(rate * (length - 2))).indices
+    targets = tokens.gather(1, positions)
+    labels = torch.full_like(tokens, -100).scatter(1, positions, targets)
+    if kind == "tuned":
+        config = config | {"vocab_size": 128 * math.ceil(config["vocab_size"] / 128)}
+    model = RobertaForMaskedLM(RobertaConfig(**config, attn_implementation="sdpa")).to(device).train()
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, betas=(0.9, 0.98), eps=1e-6, fused=True)
+
+    def stock_loss() -> torch.Tensor:
+        return model(tokens, attention_mask=torch.ones_like(tokens), labels=labels).loss
+
+    def tuned_loss() -> torch.Tensor:
+        hidden = model.roberta(tokens).last_hidden_state
+        logits = model.lm_head(hidden.gather(1, positions[..., None].expand(-1, -1, hidden.shape[-1])))
+        return torch.nn.functional.cross_entropy(logits.flatten(0, 1), targets.flatten())
+
+    loss = torch.compile(tuned_loss) if kind == "tuned" else stock_loss
+    steps, speeds = 4 if device == "cuda" else 1, []
+    for _ in range(2 + TIMINGS):
+        began = time.perf_counter()
+        for _ in range(steps):
+            with torch.autocast(device, torch.bfloat16, enabled=device == "cuda"):
+                value = loss()
+            value.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        if device == "cuda":
+            torch.cuda.synchronize()
+        speeds.append(steps * tokens.numel() / (time.perf_counter() - began))
+    return statistics.median(speeds[-TIMINGS:])
+
+
+if __name__ == "__main__":
+    job = json.loads(sys.argv[1])
+    backends = [
+        SDPBackend.CUDNN_ATTENTION,
+        SDPBackend.FLASH_ATTENTION,
+        SDPBackend.EFFICIENT_ATTENTION,
+        SDPBackend.MATH,
+    ]
+    with sdpa_kernel(backends, set_priority=job["kind"] == "tuned"):
+        print(json.dumps({"tokens_per_second": tokens_per_second(**job)}))

@@ -1,0 +1,42 @@
+"""Prints docs/settings.md from the declarations: python docs/make_settings.py > docs/settings.md"""
+
+from dataclasses import asdict
+
+from robertax.recipes import DECLARED, describe_type, flatten, load_settings
+
+RECIPES = ("tiny", "roberta_base", "roberta_large")
+INTRODUCTION = """\
+# Settings
+
+`docs/make_settings.py` makes this page from `robertax/settings.py`.
+
+Set one with `key=value` on the command line, with `overrides={"key": value}` in Python, or in a
+[recipe](pretraining.md#recipes). `none` unsets one. Only those marked *free* may change when a run resumes.
+
+| Setting | Default | Type | Free | Meaning |
+|---|---|---|---|---|"""
+
+
+def shown(value: object) -> str:
+    return "unset" if value in (None, ()) else str(value).lower()
+
+
+def page() -> str:
+    lines = [INTRODUCTION]
+    for name, field in DECLARED.items():
+        free, meaning = "free" if field.metadata["free"] else "", field.metadata["meaning"]
+        lines.append(f"| `{name}` | {shown(field.default)} | {describe_type(name)} | {free} | {meaning} |")
+    lines += [
+        "\n## What the shipped recipes change\n",
+        f"| Setting | {' | '.join(RECIPES)} |",
+        "|---|---|---|---|",
+    ]
+    recipes = [flatten(asdict(load_settings(recipe))) for recipe in RECIPES]
+    for name, field in DECLARED.items():
+        if any(recipe[name] != field.default for recipe in recipes):
+            lines.append(f"| `{name}` | {' | '.join(shown(recipe[name]) for recipe in recipes)} |")
+    return "\n".join(lines)
+
+
+if __name__ == "__main__":
+    print(page())

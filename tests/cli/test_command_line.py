@@ -1,0 +1,70 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+from robertax.cli.main import main
+from robertax.cli.parser import parse
+from tests.builders import SMALL
+
+SETTINGS = [f"{key}={value}" for key, value in SMALL.items()]
+
+
+def test_from_text_to_a_filled_mask(tmp_path, corpus, capsys, monkeypatch):
+    def run(*words):
+        assert main([*map(str, words), "--json"]) == 0
+        return json.loads(capsys.readouterr().out)
+
+    monkeypatch.chdir(tmp_path)
+    assert (
+        run("tokenizer", corpus, "--kind", "byte-bpe", "--vocab-size", 500, "--out", "bpe")["vocab_size"]
+        == 500
+    )
+    assert (
+        run("prepare", corpus, "--tokenizer", "bpe", "--out", "store").items() >= {"documents": 300}.items()
+    )
+    assert run("pretrain", "tiny", "--out", "run", "--data", "store", *SETTINGS)["step"] == 12
+    assert run("export", "run", "--out", "model")["out"] == "model"
+    assert run("evaluate", "model", "--data", "store") == run("evaluate", "run", "--data", corpus)
+    assert len(run("predict", "model", "A <mask>.", "x=<mask>")["predictions"]) == 2
+    assert main(["predict", "model", "A <mask>."]) == 0
+    assert len(capsys.readouterr().out.splitlines()) == 6
+
+
+def test_bench_reports_speed_and_no_mfu_on_a_cpu(capsys):
+    assert main(["bench", "tiny", *SETTINGS, "model.vocab_size=500", "--json"]) == 0
+    result = json.loads(capsys.readouterr().out)
+    assert result["tokens_per_second"] > 0
+    assert (result["mfu"], result["batch_size"], result["devices"]) == (None, 16, 8)
+
+
+def test_settings_may_stand_anywhere_and_paths_may_look_like_them():
+    parsed = parse(["pretrain", "seed=1", "tiny", "--data", "a", "b", "train.steps=2", "--out", "lr=0.1"])
+    assert (parsed["data"], parsed["out"]) == (["a", "b"], "lr=0.1")
+    assert parsed["overrides"] == {"seed": "1", "train.steps": "2"}
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["bench", "tiny", "train.steps=many"], "train.steps=many is not allowed: it must be a whole number"),
+        (["bench", "tinny"], "neither a file nor a shipped recipe (roberta_base, roberta_large, tiny)"),
+        (["prepare", "corpus.txt"], "required: --tokenizer, --out"),
+        (["pretrain", "tiny", "--data", "empty.txt", "--out", "run"], "empty.txt: the corpus is empty"),
+        (["tokenizer", "empty.txt", "--vocab-size", "300", "--out", "empty.txt/x"], "Not a directory"),
+        (["export", ".", "--out", "model"], "neither a run nor a Hugging Face model"),
+    ],
+)
+def test_a_mistake_is_one_line_and_exit_code_2(words, message, capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "empty.txt").touch()
+    assert main(words) == 2
+    out, err = capsys.readouterr()
+    assert (out, len(err.splitlines())) == ("", 1)
+    assert message in err
+
+
+def test_the_text_commands_do_not_import_jax():
+    code = "import sys, robertax.cli.main; robertax.prepare, robertax.tokenizer; print('jax' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"

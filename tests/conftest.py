@@ -1,0 +1,56 @@
+import os
+
+# Before JAX starts. The GPU tests are run with JAX_PLATFORMS=cuda.
+os.environ.setdefault("JAX_PLATFORMS", "cpu")
+os.environ["JAX_NUM_CPU_DEVICES"] = "8"
+
+import pytest
+
+import robertax
+from tests.builders import SMALL, english, write_jsonl
+
+
+@pytest.fixture(scope="session", autouse=True)
+def cache(tmp_path_factory):
+    os.environ["ROBERTAX_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def corpus(tmp_path_factory):
+    return write_jsonl(tmp_path_factory.mktemp("corpus") / "train.jsonl", english()[:300])
+
+
+@pytest.fixture(scope="session")
+def valid(tmp_path_factory):
+    return write_jsonl(tmp_path_factory.mktemp("valid") / "valid.jsonl", english()[300:320])
+
+
+@pytest.fixture(scope="session")
+def tokenizer_folder(corpus, tmp_path_factory):
+    out = tmp_path_factory.mktemp("tokenizer")
+    robertax.tokenizer(corpus, vocab_size=500, out=out)
+    return out
+
+
+@pytest.fixture(scope="session")
+def tokenizer(tokenizer_folder):
+    from data_pipeline.tokenizers import Tokenizer
+
+    return Tokenizer.load(tokenizer_folder)
+
+
+@pytest.fixture(scope="session")
+def pretrain(corpus, valid, tokenizer_folder):
+    """A small run into `out`; keywords replace its arguments."""
+
+    def run(out, overrides=None, **changes):
+        arguments = {"data": corpus, "valid": valid, "tokenizer": tokenizer_folder, **changes}
+        return robertax.pretrain("tiny", out=out, overrides=SMALL | (overrides or {}), **arguments)
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def finished_run(pretrain, tmp_path_factory):
+    out = tmp_path_factory.mktemp("run")
+    return out, pretrain(out)

@@ -1,0 +1,159 @@
+import re
+from collections import Counter
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax._src.cudnn import fused_attention_stablehlo
+from jax.experimental import io_callback
+from jax.sharding import AbstractMesh
+
+from robertax.kernels import choice, cudnn, splash
+from robertax.kernels.attention import xla_attention
+from robertax.parallel.chips import Chip
+from robertax.parallel.mesh import AXES
+from robertax.training import trainer as trainer_module
+from tests.builders import make_trainer, random_batch, random_params, relative_error, take_steps
+
+H100 = Chip("gpu", "NVIDIA H100 80GB HBM3", 60 * 2**30, "9.0")
+V5E = Chip("tpu", "TPU v5 lite")
+
+
+def values_and_gradients(attend, length, dtype):
+    """At real tokens, in a full row, a padded one and an empty one."""
+    lengths = np.array([length, 37, 0], np.int32)
+    real = (np.arange(length) < lengths[:, None])[..., None, None]
+    *inputs, cotangent = jnp.asarray(np.random.default_rng(0).normal(size=(4, 3, length, 2, 64)), dtype)
+    output, backward = jax.vjp(jax.jit(lambda *qkv: attend(*qkv, lengths, 0.0, None, 0)), *inputs)
+    return output * real, *backward(cotangent * real)
+
+
+def test_the_reference_matches_jax_own_attention():
+    def theirs(query, key, value, lengths, *_):
+        return jax.nn.dot_product_attention(query, key, value, key_value_seq_lengths=lengths)
+
+    found, expected = (values_and_gradients(f, 65, jnp.float32) for f in (xla_attention, theirs))
+    assert relative_error(found, expected) < 1e-5
+
+
+@pytest.mark.parametrize("length", [128, 384, 512])
+def test_splash_matches_the_reference(length):
+    found = values_and_gradients(partial(splash.splash_attention, interpret=True), length, jnp.float32)
+    assert relative_error(found, values_and_gradients(xla_attention, length, jnp.float32)) < 1e-5
+
+
+def test_splash_gives_the_same_step_with_rows_and_heads_sharded(monkeypatch):
+    settings = {"data.length": 128, "train.batch_size": 4, "model.heads": 2}
+    plain, batch = make_trainer(settings), random_batch([128, 90, 20, 128], 128)
+    params = random_params(plain.model.records)
+    monkeypatch.setattr(splash, "splash_attention", partial(splash.splash_attention, interpret=True))
+    monkeypatch.setattr(
+        trainer_module,
+        "choose_attention",
+        lambda _, mesh, __, *rest: choice.choose_attention(V5E, mesh, "bfloat16", *rest),
+    )
+    fused = make_trainer(settings | {"mesh.tensor": 2}, devices=4)
+    assert fused.model.execution.attention.description == "splash"
+    found, expected = (take_steps(t, params, [batch])[0]["optimizer"]["adam"].mu for t in (fused, plain))
+    assert relative_error(found, expected) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("chip", "devices", "precision", "length", "dropout", "description"),
+    [
+        (V5E, 8, "bfloat16", 512, 0.0, "splash"),
+        (V5E, 8, "bfloat16", 512, 0.1, "XLA, as splash has no dropout"),
+        (V5E, 8, "bfloat16", 100, 0.0, "XLA, as splash needs a data.length"),
+        (H100, 8, "bfloat16", 512, 0.0, "cuDNN"),
+        (H100, 8, "bfloat16", 512, 0.1, "XLA, as cuDNN would draw the same dropout on every GPU"),
+        (H100, 1, "float32", 512, 0.0, "XLA, as cuDNN needs"),
+        (Chip("gpu", "Tesla T4", 2**33, "7.5"), 1, "bfloat16", 512, 0.0, "XLA, as cuDNN needs"),
+    ],
+)
+def test_the_choice_of_kernel_is_explained(chip, devices, precision, length, dropout, description):
+    kernel = choice.choose_attention(
+        chip, AbstractMesh((devices, 1, 1), AXES), precision, length, 64, dropout
+    )
+    assert kernel.description.startswith(description)
+    assert (kernel.attend is xla_attention) == description.startswith("XLA")
+
+
+def imitation_cudnn(fault=None):
+    """Dropout from a constant seed and a hidden count of calls, one for each direction, as XLA keeps them."""
+    calls = Counter()
+
+    def attend(query, key, value, lengths, rate, _, seed):
+        def draw(direction):
+            calls[seed, direction] += 2 if fault == "backward runs ahead" and direction == "backward" else 1
+            count = 0 if fault == "count stands still" else calls[seed, direction]
+            rng = np.random.default_rng([0 if fault == "seed is ignored" else seed, count])
+            return rng.integers(0, 2**32, (len(query), 2), np.uint32)
+
+        def compute(direction, n, *qkv):
+            shape = jax.ShapeDtypeStruct((len(query), 2), np.uint32)
+            keys = io_callback(partial(draw, direction), shape, ordered=True)
+            return jax.vjp(
+                lambda *x: xla_attention(*x, n, 0 if fault == "no dropout" else rate, keys, 0), *qkv
+            )
+
+        function = jax.custom_vjp(lambda *arrays: compute("forward", *arrays)[0])
+        function.defvjp(
+            lambda *arrays: (compute("forward", *arrays)[0], arrays),
+            lambda arrays, cotangent: (None, *compute("backward", *arrays)[1](cotangent)),
+        )
+        return function(lengths, query, key, value)
+
+    return attend
+
+
+@pytest.mark.parametrize(
+    ("fault", "verdict"),
+    [
+        (None, "cuDNN, whose dropout passed"),
+        ("no dropout", "XLA.*drops the wrong share"),
+        ("count stands still", "XLA.*repeats its masks"),
+        ("seed is ignored", "XLA.*repeats its masks"),
+        ("backward runs ahead", "XLA.*gradient does not match"),
+    ],
+)
+def test_cudnn_dropout_is_used_only_if_it_passes_its_trial(monkeypatch, fault, verdict):
+    monkeypatch.setattr(cudnn, "cudnn_attention", imitation_cudnn(fault))
+    kernel = choice.choose_attention(H100, AbstractMesh((1, 1, 1), AXES), "bfloat16", 512, 64, 0.1)
+    assert re.match(verdict, kernel.description)
+
+
+@pytest.mark.parametrize(
+    ("devices", "overrides", "call"),
+    [
+        (1, {"model.attention_dropout": 0.1}, "fmhaSoftmaxDropout"),
+        (8, {}, "fmhaSoftmax"),
+        (8, {"mesh.tensor": 2}, "fmhaSoftmax"),
+    ],
+)
+def test_the_step_lowers_for_cuda_with_cudnn_and_a_seed_for_each_layer(monkeypatch, devices, overrides, call):
+    monkeypatch.setattr(fused_attention_stablehlo, "check_cudnn_version", lambda: 91000)
+    monkeypatch.setattr(cudnn, "dropout_fault", lambda *_: None)
+    monkeypatch.setattr(trainer_module, "chip_of", lambda _: H100)
+    trainer = make_trainer({"model.layers": 3, **overrides}, devices)
+    text = trainer.trace().lower(lowering_platforms=("cuda",)).as_text()
+    forward, backward = (
+        re.findall(rf"cudnn\${name}\W.*?seed\\22: (\d+)", text) for name in (call, f"{call}Backward")
+    )
+    assert len(set(forward)) == 3
+    assert sorted(forward) == sorted(backward)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("length", [64, 128, 129, 512, 513])
+def test_cudnn_matches_the_reference_on_a_gpu(length):
+    found, expected = (
+        values_and_gradients(f, length, jnp.bfloat16) for f in (cudnn.cudnn_attention, xla_attention)
+    )
+    assert relative_error(found, expected) < 0.03
+
+
+@pytest.mark.gpu
+def test_cudnn_dropout_passes_its_trial_on_a_gpu():
+    assert cudnn.dropout_fault(cudnn.cudnn_attention, cudnn.DROPOUT_COMPILER_OPTIONS) is None
