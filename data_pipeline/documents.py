@@ -28,6 +28,9 @@ NumberedLines = Iterable[tuple[int, str]]
 class Corpus:
     """The documents of some files, folders and globs. After a pass, it holds that pass's counts."""
 
+    documents: int
+    skipped: int
+
     def __init__(self, names: Sequence[PathLike], text_field: str = "text"):
         if not names:
             raise UserError("no text was given: name a file, a folder or a glob")
@@ -35,7 +38,8 @@ class Corpus:
         self.files = list({file.resolve(): file for name in names for file in _find_files(name)}.values())
         self.text_field = text_field
         self.bytes = sum(file.stat().st_size for file in self.files)
-        self.documents = self.skipped = 0
+        # An empty corpus or a wrong field shows now, not after hours spent on another one.
+        next(self.read("check"))
 
     def identity(self) -> Json:
         """What the documents depend on: the content of the files, wherever they lie."""

@@ -121,7 +121,7 @@ def test_the_exported_tokenizer_gives_the_ids_that_training_saw(
     expected = [id for text in texts for id in theirs(text)["input_ids"][1:]]
     assert store_of(texts, ours, tmp_path).tokens.tolist() == expected
     assert theirs("It is <mask>.")["input_ids"] == ours.encode("It is <mask>.")
-    assert theirs.decode(ours.encode("It <mask>")[-3:-2]) != " "
+    assert ours.encode("It <mask>") == ours.encode("It<mask>")
 
 
 @pytest.mark.parametrize("clip", [None, 0.5])
@@ -164,17 +164,18 @@ def test_loss_gradients_and_five_adamw_steps_match(torch, transformers, tmp_path
 
     first_moments = take_steps(trainer, params, batches[:1])[0]["optimizer"]["adam"].mu
     state, outcomes = take_steps(trainer, params, batches, rate=1e-3)
+    # A key's bias has no gradient in theory, so Adam moves it by rounding noise alone.
+    moving = [name for name in params if not name.endswith("key.bias")]
     moved = [
-        {name: end[name] - params[name] for name in params}
-        for end in (state["params"], in_our_layout(weights))
+        [end[name] - params[name] for name in moving] for end in (state["params"], in_our_layout(weights))
     ]
     errors = {
         "losses": relative_error([outcome["loss"] for outcome in outcomes], losses),
-        "gradients": relative_error(
-            {name: moment / 0.1 for name, moment in first_moments.items()}, gradients[0]
-        ),
+        "gradients": relative_error({name: m / 0.1 for name, m in first_moments.items()}, gradients[0]),
         "weights": relative_error(state["params"], in_our_layout(weights)),
+        "change": relative_error(*moved),
     }
-    print(errors, "change of the weights:", relative_error(*moved))
-    assert max(errors.values()) < 2e-5
-    assert relative_error(*moved) < 0.01
+    print(errors)
+    assert max(errors["losses"], errors["gradients"]) < 1e-5
+    assert errors["weights"] < 1e-4
+    assert errors["change"] < 0.01

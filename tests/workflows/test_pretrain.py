@@ -20,11 +20,11 @@ from tests.builders import SMALL, english, read_metrics, relative_error, snapsho
 def terminate_on_call(monkeypatch, module, name, call):
     original, calls = getattr(module, name), []
 
-    def signalling(*arguments):
+    def signalling(*arguments, **options):
         calls.append(arguments)
         if len(calls) == call:
             os.kill(os.getpid(), signal.SIGTERM)
-        return original(*arguments)
+        return original(*arguments, **options)
 
     monkeypatch.setattr(module, name, signalling)
 
