@@ -110,8 +110,12 @@ def _lines(path: Path, file: io.TextIOWrapper) -> Iterator[tuple[int, str]]:
         for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_CHARACTERS), ""), 1):
             if len(line) == MAX_LINE_CHARACTERS:
                 raise UserError(f"{path}:{number}: the line has over {MAX_LINE_CHARACTERS:,} characters")
-            if "\0" in line or not is_unicode(line):
+            if not is_unicode(line):
                 raise UserError(f"{path}:{number}: not UTF-8 text; save the file as UTF-8")
+            if "\0" in line:
+                raise UserError(
+                    f"{path}:{number}: a NUL byte, as in UTF-16 or a binary file; save plain UTF-8"
+                )
             # Files joined by `cat` have a byte-order mark in the middle too.
             yield number, line.removeprefix("\ufeff")
     except (EOFError, gzip.BadGzipFile, zlib.error) as error:

@@ -52,7 +52,7 @@ def test_settings_may_stand_anywhere_and_paths_may_look_like_them():
         (["bench", "tinny"], "neither a file nor a shipped recipe (roberta_base, roberta_large, tiny)"),
         (["prepare", "corpus.txt"], "required: --tokenizer, --out"),
         (["pretrain", "tiny", "--data", "empty.txt", "--out", "run"], "empty.txt: the corpus is empty"),
-        (["tokenizer", "empty.txt", "--vocab-size", "300", "--out", "empty.txt/x"], "Not a directory"),
+        (["tokenizer", __file__, "--vocab-size", "300", "--out", "empty.txt/x"], "Not a directory"),
         (["export", ".", "--out", "model"], "neither a run nor a Hugging Face model"),
     ],
 )

@@ -45,7 +45,7 @@ def test_records_without_text_are_counted(tmp_path):
     ("name", "content", "message"),
     [
         ("a.jsonl", RECORDS + b'{"text": "caf\xe9"}', r"a.jsonl:3: not UTF-8"),
-        ("a.txt", "one".encode("utf-16-le"), r"a.txt:1: not UTF-8"),
+        ("a.txt", "one".encode("utf-16-le"), r"a.txt:1: a NUL byte"),
         ("a.jsonl", RECORDS + b'{"text": "cut', r"a.jsonl:3: not JSON"),
         ("a.json", b'[{"text": "one"}]', r"a.json:1: not a JSON object"),
         ("a.jsonl", b'{"id": 1, "body": "x"}', r"a.jsonl:1: no field 'text' among \['id', 'body'\]"),

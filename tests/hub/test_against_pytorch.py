@@ -178,4 +178,4 @@ def test_loss_gradients_and_five_adamw_steps_match(torch, transformers, tmp_path
     print(errors)
     assert max(errors["losses"], errors["gradients"]) < 1e-5
     assert errors["weights"] < 1e-4
-    assert errors["change"] < 0.01
+    assert errors["change"] < 2e-3
