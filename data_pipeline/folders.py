@@ -101,7 +101,9 @@ def build_once(
         draft.mkdir(parents=True)
         try:
             result = write(draft)
-        except BaseException:
+        except BaseException as error:
+            if isinstance(error, OSError) and not error.filename:
+                error.filename = str(folder)  # A full disk names no file.
             shutil.rmtree(draft)
             if is_new:
                 with suppress(OSError):

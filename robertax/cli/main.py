@@ -1,6 +1,7 @@
 """Runs a command, prints its result, and turns errors into one line and an exit code."""
 
 import json
+import logging
 import sys
 from typing import Any
 
@@ -11,6 +12,8 @@ DIVERGED, BAD_INPUT, RESUME_ME, ABORTED = 3, 2, 75, 130
 
 
 def main(words: list[str] | None = None) -> int:
+    # Orbax logs a traceback for each failure that it also raises, which is reported below.
+    logging.getLogger("absl").setLevel(logging.CRITICAL)
     try:
         arguments = parse(sys.argv[1:] if words is None else words)
         command, as_json = arguments.pop("command"), arguments.pop("json", False)
