@@ -6,13 +6,12 @@ DEMO := runs/quickstart
 .PHONY: quickstart test test-peers lint
 
 quickstart: .venv/.has-core
-	mkdir -p $(DEMO)
-	$(BIN)/python examples/python_docs.py > $(DEMO)/text.jsonl
-	$(BIN)/robertax tokenizer $(DEMO)/text.jsonl --kind byte-bpe --vocab-size 2048 --out $(DEMO)/tokenizer
-	$(BIN)/robertax prepare $(DEMO)/text.jsonl --tokenizer $(DEMO)/tokenizer --out $(DEMO)/store
-	$(BIN)/robertax pretrain tiny --data $(DEMO)/store --out $(DEMO)/run \
+	$(BIN)/python examples/python_docs.py $(DEMO)
+	$(BIN)/robertax tokenizer $(DEMO)/train.jsonl --kind byte-bpe --vocab-size 2048 --out $(DEMO)/tokenizer
+	$(BIN)/robertax prepare $(DEMO)/train.jsonl --tokenizer $(DEMO)/tokenizer --out $(DEMO)/store
+	$(BIN)/robertax pretrain tiny --data $(DEMO)/store --valid $(DEMO)/valid.jsonl --out $(DEMO)/run \
 		data.length=32 train.batch_size=64 train.steps=1800 optimizer.learning_rate=3e-3 optimizer.clip_norm=1
-	$(BIN)/robertax evaluate $(DEMO)/run --data $(DEMO)/store
+	$(BIN)/robertax evaluate $(DEMO)/run --data $(DEMO)/valid.jsonl
 	$(BIN)/robertax export $(DEMO)/run --out $(DEMO)/model
 	$(BIN)/robertax predict $(DEMO)/model "If the key is not found, an exception is <mask>."
 

@@ -5,19 +5,20 @@ import gzip
 import hashlib
 import io
 import json
+import re
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain
+from itertools import chain, groupby
 from pathlib import Path
 
-from data_pipeline.console import progress_bar
+from data_pipeline.console import progress_bar, say
 from data_pipeline.errors import UserError
-from data_pipeline.folders import Json, PathLike, local_path, read_manifest
+from data_pipeline.folders import MANIFEST, Json, PathLike, local_path, read_manifest
 
 MAX_LINE_CHARACTERS = 250_000_000
-# Plain text without blank lines is cut into documents of this size, so that it streams and can be split.
-PLAIN_DOCUMENT_CHARACTERS = 100_000
+LONGEST_BLOCK_CHARACTERS = 100_000
 
+_JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"')
 _JSON_SUFFIXES = {".jsonl", ".ndjson", ".json"}
 _UNREAD_SUFFIXES = {".csv", ".tsv", ".parquet", ".arrow", ".html", ".xml", ".pdf", ".docx", ".xlsx"}
 _UNREAD_SUFFIXES |= {".bz2", ".xz", ".zst", ".zip", ".tar", ".tgz"}
@@ -82,9 +83,12 @@ def _find_files(name: PathLike) -> list[Path]:
 def _files_under(path: Path) -> Iterator[Path]:
     if path.is_dir():
         if manifest := read_manifest(path):
-            raise UserError(f"{path} is a robertax {manifest['kind']}, not text: keep it out of the corpus")
+            raise UserError(f"{path} is a robertax {manifest['kind']}, not text")
         for child in sorted(path.iterdir()):
-            if not child.name.startswith("."):
+            # A run may well lie inside its corpus, as with --data . --out run.
+            if (child / MANIFEST).is_file():
+                say(f"Passing over {child}, which robertax wrote")
+            elif not child.name.startswith("."):
                 yield from _files_under(child)
     elif not path.is_file():
         raise UserError(f"{path} is not a regular file: a corpus is read more than once")
@@ -132,21 +136,28 @@ def is_unicode(text: str) -> bool:
 
 def _documents(path: Path, lines: Iterator[tuple[int, str]], text_field: str) -> Iterator[str | None]:
     first = next((numbered for numbered in lines if numbered[1].strip()), (0, ""))
-    if _suffix(path) in _JSON_SUFFIXES or first[1].lstrip().startswith('{"'):
+    if _suffix(path) in _JSON_SUFFIXES or _JSON_START.match(first[1]):
         return _json_documents(path, chain([first], lines), text_field)
     return _plain_documents(chain([first], lines))
 
 
 def _plain_documents(lines: NumberedLines) -> Iterator[str]:
-    document: list[str] = []
-    size = 0
-    for _, line in chain(lines, [(0, "")]):
-        if line := line.rstrip():
-            document.append(line)
+    """Blocks between blank lines. In a block that is huge, or the whole file, each line is a document."""
+    held: list[str] = []
+    blocks = 0
+    for has_text, block in groupby((line.rstrip() for _, line in lines), bool):
+        if not has_text:
+            continue
+        if held:
+            yield "\n".join(held)
+        held, size, blocks = [], 0, blocks + 1
+        for line in block:
+            held.append(line)
             size += len(line)
-        if document and (not line or size >= PLAIN_DOCUMENT_CHARACTERS):
-            yield "\n".join(document)
-            document, size = [], 0
+            if size > LONGEST_BLOCK_CHARACTERS:
+                yield from held
+                held = []
+    yield from ["\n".join(held)] if held and blocks > 1 else held
 
 
 def _json_documents(path: Path, lines: NumberedLines, text_field: str) -> Iterator[str | None]:

@@ -42,9 +42,12 @@ def fingerprint(value: Any) -> str:
 
 def read_json(path: Path) -> Json:
     try:
-        return json.loads(path.read_bytes())
+        value = json.loads(path.read_bytes())
     except ValueError as error:
         raise UserError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise UserError(f"{path} does not hold a JSON object")
+    return value
 
 
 def write_json(path: Path, value: Json) -> None:
@@ -92,6 +95,11 @@ def build_once(
                     f"{folder} already holds a different {manifest['kind']}: "
                     "choose another folder, or delete it"
                 )
+            for name, size in manifest["files"].items():
+                if not (folder / name).is_file() or (folder / name).stat().st_size != size:
+                    raise UserError(
+                        f"{folder / name} is missing or changed: delete {folder} to make it again"
+                    )
             return folder, manifest["result"]
         draft = folder / f"{SCRATCH}unfinished"
         if not draft.exists():
@@ -109,10 +117,11 @@ def build_once(
                 with suppress(OSError):
                     folder.rmdir()
             raise
-        for file in list(draft.iterdir()):
+        sizes = {file.name: file.stat().st_size for file in sorted(draft.iterdir())}
+        for file in map(draft.joinpath, sizes):
             with file.open("rb") as written:
                 os.fsync(written.fileno())
             file.replace(folder / file.name)
-        write_manifest(folder, kind, request=request, result=result)
+        write_manifest(folder, kind, request=request, result=result, files=sizes)
         draft.rmdir()
         return folder, result

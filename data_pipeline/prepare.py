@@ -44,7 +44,10 @@ def prepare_store(corpus: Corpus, tokenizer: Tokenizer, out: Path | None = None)
     """Tokenize the corpus into a store at `out`, or in the cache."""
 
     def write(folder: Path) -> Json:
-        say(f"Tokenizing {corpus.bytes / 1e6:,.1f} MB into {folder.parent}")
+        say(
+            f"Tokenizing {len(corpus.files):,} file(s), {corpus.bytes / 1e6:,.1f} MB on disk, "
+            f"into {folder.parent}"
+        )
         tokenizer.save(folder)
         with StoreWriter(folder, tokenizer.vocabulary) as writer, ThreadPoolExecutor(1) as encoder:
             # One batch is encoded on all cores while the one before is written and the next is read.

@@ -14,6 +14,8 @@ from data_pipeline.store import Store
 
 HELD_OUT_SHARE = 0.02
 HELD_OUT_TOKENS = 1_000_000
+_FEWEST_TOKENS = 7  # At 15%, fewer may have nothing to predict.
+_NOISY_TOKENS = 2000
 
 
 class Selection(NamedTuple):
@@ -27,32 +29,46 @@ def whole(stores: Sequence[Store]) -> list[Selection]:
 
 def split(train: Sequence[Store], valid: Sequence[Store]) -> tuple[list[Selection], list[Selection]]:
     """The training and the validation documents. Without `valid`, some of `train` is held out."""
-    hashes = np.unique(np.concatenate([s.document_hashes for s in valid]) if valid else _hold_out(train))
-    shared = [
+    validation = whole(valid) or _hold_out(train)
+    held = np.unique(np.concatenate([store.document_hashes[chosen] for store, chosen in validation]))
+    training = [
         Selection(
-            store,
-            hashes.take(hashes.searchsorted(store.document_hashes), mode="clip") == store.document_hashes,
+            store, held.take(held.searchsorted(store.document_hashes), mode="clip") != store.document_hashes
         )
         for store in train
     ]
-    if all(part.documents.all() for part in shared):
+    if not any(chosen.any() for _, chosen in training):
         raise UserError(
             "every training document is also in --valid: give it other text, or leave it out"
             if valid
-            else "the corpus is a single document, so none can be held out for validation: "
-            "put blank lines between the documents of a text file, or pass --valid"
+            else "the corpus is a single document, so none can be held out for validation: pass --valid"
         )
-    if count := sum(int(part.documents.sum()) for part in shared):
-        say(f"Documents kept out of training for validation: {count:,}")
-    return [Selection(store, ~documents) for store, documents in shared], whole(valid) or shared
+    tokens = sum(int(store.document_sizes()[chosen].sum()) for store, chosen in validation)
+    if tokens < _FEWEST_TOKENS:
+        raise UserError(f"the validation text has only {tokens} tokens: pass a longer one with --valid")
+    noisy = ", so few that the loss will be noisy" if tokens < _NOISY_TOKENS else ""
+    removed = sum(int((~chosen).sum()) for _, chosen in training)
+    say(f"Validation: {tokens:,} tokens{noisy}. Documents kept out of training: {removed:,}")
+    return training, validation
 
 
-def _hold_out(stores: Sequence[Store]) -> np.ndarray:
+def _hold_out(stores: Sequence[Store]) -> list[Selection]:
+    """One copy each of the documents with the lowest hashes, up to a budget of tokens."""
     hashes = np.concatenate([store.document_hashes for store in stores])
-    sizes = np.concatenate([np.diff(store.document_ends, prepend=0) for store in stores])
-    share = min(HELD_OUT_SHARE, HELD_OUT_TOKENS / sizes.sum())
-    # One long book must not become most of the validation set.
-    chosen = (hashes < int(share * 2**64)) & (sizes <= share * sizes.sum() / 2)
-    if chosen.any():
-        return hashes[chosen]
-    return hashes[[np.argsort(sizes, kind="stable")[(len(sizes) - 1) // 2]]]
+    sizes = np.concatenate([store.document_sizes() for store in stores])
+    budget = np.clip(HELD_OUT_SHARE * sizes.sum(), 2 * _FEWEST_TOKENS, HELD_OUT_TOKENS)
+    # Of a large corpus, only the lowest few need sorting.
+    last = min(len(hashes) - 1, HELD_OUT_TOKENS)
+    near = np.flatnonzero(hashes <= np.partition(hashes, last)[last])
+    candidates = near[np.unique(hashes[near], return_index=True)[1]]
+    chosen, left = np.zeros(len(hashes), bool), budget
+    # One always stays in training. A book that does not fit is passed over, unless little else does.
+    for document in candidates[:-1]:
+        if sizes[document] <= left:
+            chosen[document] = True
+            left -= sizes[document]
+    rest = candidates[~chosen[candidates]]
+    if left > budget / 2 and (len(rest) > 1 or not chosen.any()):
+        chosen[rest[sizes[rest].argmin()]] = True
+    parts = np.split(chosen, np.cumsum([len(store.document_ends) for store in stores])[:-1])
+    return [Selection(store, part) for store, part in zip(stores, parts, strict=True)]

@@ -32,11 +32,14 @@ class Store:
         self.document_ends = self._map("document_ends", _OFFSET, documents)
         self.document_hashes = self._map("document_hashes", _HASH, documents)
 
+    def document_sizes(self) -> np.ndarray:
+        return np.diff(self.document_ends, prepend=0) - 1
+
     def _map(self, name: str, dtype: str, count: int, advice: int = mmap.MADV_NORMAL) -> np.ndarray:
         path = self.folder / f"{name}.bin"
         found, expected = path.stat().st_size, count * np.dtype(dtype).itemsize
         if found != expected:
-            raise UserError(f"{path} has {found:,} bytes, not {expected:,}: copy or prepare the store again")
+            raise UserError(f"{path} has {found:,} bytes, not {expected:,}: the store is damaged")
         with path.open("rb") as file:
             mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         mapping.madvise(advice)

@@ -57,6 +57,17 @@ def load_settings(recipe: Recipe, overrides: Overrides | None = None) -> Setting
     return override(Settings(), flatten(config.to_dict()) | flatten(overrides or {}))
 
 
+def with_flags(overrides: Overrides | None, flags: Overrides) -> dict[str, Any]:
+    """The overrides, and the settings that a command's own arguments stand for."""
+    flat, given = (
+        flatten(overrides or {}),
+        {name: value for name, value in flags.items() if value is not None},
+    )
+    if twice := sorted(flat.keys() & given.keys()):
+        raise UserError(f"{twice[0]} is given both as a setting and by its option: leave one out")
+    return flat | given
+
+
 def override(settings: Settings, overrides: Overrides) -> Settings:
     for name, given in flatten(overrides).items():
         if name not in DECLARED:

@@ -33,7 +33,9 @@ class DataSettings:
     train: tuple[str, ...] = setting((), "What `--data` gives: stores, files, folders or globs.", free=True)
     valid: tuple[str, ...] = setting((), "What `--valid` gives. Unset: documents are held out.", free=True)
     tokenizer: str | None = setting(None, "What `--tokenizer` gives.", free=True)
-    text_field: str = setting("text", "The field of JSON Lines that holds the text.", free=True)
+    text_field: str = setting(
+        "text", "What `--text-field` gives: the field of JSON Lines to read.", free=True
+    )
     tokenizer_size: int = setting(
         50265,
         "Entries of the tokenizer that is trained when there is none, unless `model.vocab_size` is set.",
@@ -53,6 +55,7 @@ class MaskingSettings:
 
 @dataclass(frozen=True)
 class TrainSettings:
+    init: str | None = setting(None, "What `--init` gives: the model to start from.", free=True)
     steps: int = setting(500_000, "Updates in all.", least=1, below=2**31)
     batch_size: int = setting(8192, "Rows in an update, over all devices.", least=1, most=2**20)
     microbatch_size: int | None = setting(

@@ -24,6 +24,8 @@ def main(words: list[str] | None = None) -> int:
         return _stop(
             f"error: {error.filename}: {error.strerror}" if error.filename else f"error: {error}", BAD_INPUT
         )
+    except MemoryError as error:
+        return _stop(f"error: the host is out of memory ({error})", BAD_INPUT)
     except robertax.Diverged as error:
         return _stop(f"diverged: {error}", DIVERGED)
     except robertax.Interrupted as notice:

@@ -33,9 +33,9 @@ _COMMANDS = {
     "prepare": ("Tokenize text into a token store", "text --tokenizer [--text-field] --out"),
     "pretrain": (
         "Pretrain a model, or resume a run",
-        "config [--data] [--valid] [--tokenizer] [--init] --out",
+        "config [--data] [--valid] [--tokenizer] [--init] [--text-field] --out",
     ),
-    "evaluate": ("Measure a model's loss and perplexity", "model --data"),
+    "evaluate": ("Measure a model's loss and perplexity", "model --data [--text-field]"),
     "predict": ("Fill in a <mask>", "model texts [--top]"),
     "export": ("Write a model that transformers loads", "model --out"),
     "bench": ("Time the training step", "config"),

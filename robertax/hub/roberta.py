@@ -63,8 +63,8 @@ def hub_name(name: str) -> str:
 
 
 def swap_layout(value: np.ndarray, record: Record) -> np.ndarray:
-    """Ours to PyTorch's or back: its matrices sum over their last axis, ours over their first."""
-    return np.ascontiguousarray(value.T if record.kind == "matrix" else value, np.float32)
+    """Ours to PyTorch's or back: its products always sum over the weight's last axis."""
+    return np.ascontiguousarray(value.T if record.summed_axis == 0 else value, np.float32)
 
 
 def import_model(folder: Path) -> tuple[Architecture, Params]:

@@ -12,7 +12,13 @@ from robertax.parallel.mesh import AnyMesh
 
 
 def choose_attention(
-    chip: Chip, mesh: AnyMesh, precision: str, length: int, head_size: int, dropout: float
+    chip: Chip,
+    mesh: AnyMesh,
+    precision: str,
+    length: int,
+    head_size: int,
+    dropout: float,
+    remat: bool = False,
 ) -> Kernel:
     if chip.platform == "tpu":
         from robertax.kernels import splash  # Pallas is slow to import.
@@ -28,19 +34,17 @@ def choose_attention(
         return Kernel()
     if not chip.has_cudnn_attention or precision != "bfloat16" or head_size % 8 or head_size > 128:
         return Kernel("XLA, as cuDNN needs Ampere or newer, bfloat16, and a head size in 8, 16 ... 128")
-    if not dropout:
-        return Kernel("cuDNN", _on_each_shard(cudnn.cudnn_attention, mesh))
-    if mesh.size > 1:
-        return Kernel(
-            "XLA, as cuDNN would draw the same dropout on every GPU (model.attention_dropout=0 is faster)"
-        )
-    if fault := cudnn.dropout_fault(cudnn.cudnn_attention, cudnn.DROPOUT_COMPILER_OPTIONS):
-        return Kernel(f"XLA, as cuDNN's dropout failed its trial on this GPU: {fault}")
-    return Kernel(
-        "cuDNN, whose dropout passed its trial on this GPU",
-        cudnn.cudnn_attention,
-        cudnn.DROPOUT_COMPILER_OPTIONS,
-    )
+    if dropout and (mesh.size > 1 or remat):
+        reason = "would be the same on every GPU" if mesh.size > 1 else "is untried with train.remat"
+        return Kernel(f"XLA, as cuDNN's dropout {reason} (model.attention_dropout=0 is faster)")
+    options = cudnn.DROPOUT_COMPILER_OPTIONS if dropout else {}
+    try:
+        fault = cudnn.find_fault(cudnn.cudnn_attention, dropout, options)
+    except RuntimeError as error:  # cuDNN is missing, too old for the card, or refuses the call.
+        fault = str(error).partition("\n")[0]
+    if fault:
+        return Kernel(f"XLA, as cuDNN failed its trial on this GPU: {fault}")
+    return Kernel("cuDNN", _on_each_shard(cudnn.cudnn_attention, mesh), options)
 
 
 def _on_each_shard(attend: Attend, mesh: AnyMesh) -> Attend:

@@ -1,4 +1,4 @@
-"""cuDNN's fused attention for NVIDIA GPUs, and the trial that its dropout must pass before use."""
+"""cuDNN's fused attention for NVIDIA GPUs, and the trial that it must pass before use."""
 
 from itertools import combinations
 
@@ -38,12 +38,12 @@ def cudnn_attention(
     )
 
 
-def dropout_fault(attend: Attend, compiler_options: dict[str, str]) -> str | None:
-    """Try a kernel's dropout as training uses it, and say what is wrong with it, if anything.
+def find_fault(attend: Attend, rate: float, compiler_options: dict[str, str]) -> str | None:
+    """Try a kernel as training uses it, and say what is wrong with it, if anything.
 
     The values are an identity matrix, so each output is the dropped-out probabilities themselves.
     """
-    rate, steps, microbatches, layers, rows, length, heads, size = 0.25, 2, 2, 2, 2, 128, 2, 64
+    steps, microbatches, layers, rows, length, heads, size = 2, 2, 2, 2, 128, 2, 64
     shape = (microbatches, layers, rows, length, heads, size)
     query, key, cotangent = jnp.asarray(np.random.default_rng(0).normal(size=(3, *shape)), jnp.bfloat16)
     value = jnp.broadcast_to(jnp.eye(length, size, dtype=jnp.bfloat16)[:, None], shape)
@@ -69,10 +69,11 @@ def dropout_fault(attend: Attend, compiler_options: dict[str, str]) -> str | Non
     step = jax.jit(lambda *arrays: jax.lax.map(microbatch, arrays), compiler_options=compiler_options)
     results = [np.array(jax.device_get(step(query, key, value, cotangent)), np.float32) for _ in range(steps)]
     masks = np.stack([result[0] != 0 for result in results])
-    if abs(masks.mean() - (1 - rate)) > 0.01:
+    if abs(masks.mean() - (1 - rate)) > 0.005:
         return "it drops the wrong share"
+    # Independent masks differ in a share of 2 x rate x (1 - rate), and equal ones in none.
     draws = masks.swapaxes(-2, -3).reshape(-1, length * size)
-    if any(np.mean(a == b) > rate**2 + (1 - rate) ** 2 + 0.05 for a, b in combinations(draws, 2)):
+    if any(np.mean(a != b) < rate * (1 - rate) for a, b in combinations(draws, 2)):
         return "it repeats its masks"
     for result, kept in zip(results, masks, strict=True):
         for found, expected in zip(result, jax.device_get(reference(kept)), strict=True):

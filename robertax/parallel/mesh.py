@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 
 import jax
+from jax.experimental import mesh_utils
 from jax.sharding import AbstractMesh, AxisType, Mesh
 
 from data_pipeline.errors import UserError
@@ -40,7 +41,9 @@ def mesh_shape(settings: MeshSettings, model: Architecture, devices: int) -> tup
 
 def make_mesh(settings: MeshSettings, model: Architecture, devices: Sequence[jax.Device]) -> Mesh:
     shape = mesh_shape(settings, model, len(devices))
-    return jax.make_mesh(shape, AXES, axis_types=(AxisType.Auto,) * 3, devices=devices)
+    # Unlike jax.make_mesh, this may split an axis of a TPU's torus, as fsdp=8 needs on larger slices.
+    grid = mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
+    return Mesh(grid, AXES, axis_types=(AxisType.Auto,) * 3)
 
 
 def row_shards(mesh: AnyMesh) -> int:

@@ -69,14 +69,16 @@ def first_bad_value(model: Model, objective: Objective, params: Params, batch: B
             what = str(error).partition(".")[0].strip()
             return f"{what}, in {place} ({Path(frame.f_code.co_filename).name}:{line})"
         gradients = jax.grad(loss)(params, some)
-        # The backward pass meets the parameters in reverse.
-        backwards = sorted(
-            model.records, key=lambda name: (name.startswith("head"), name.startswith("layers"))
-        )[::-1]
-        if broken := [name for name in backwards if not np.isfinite(gradients[name]).all()]:
-            return f"the forward pass is finite, and the gradient of {broken[0]} is not"
+        if broken := [name for name in model.records if not np.isfinite(gradients[name]).all()]:
+            return f"the forward pass is finite, and the gradient of {max(broken, key=_depth)} is not"
     return "each row is finite with the plain kernels, so it arose in a fused kernel or in the sum over rows"
 
 
 def _is_ours(frame: Any) -> bool:
     return frame.f_globals["__name__"].startswith("robertax.")
+
+
+def _depth(name: str) -> float:
+    """The backward pass meets the deepest parameter first."""
+    part, number = name.split(".")[:2]
+    return int(number) if part == "layers" else -1 if part == "embeddings" else np.inf

@@ -1,5 +1,6 @@
 """The training loop. It reads each step's outcome one step late, so that the device never waits."""
 
+import math
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing
@@ -21,7 +22,7 @@ from robertax.training.run_folder import RunFolder
 from robertax.training.signals import stop_requests
 from robertax.training.step import Outcome
 from robertax.training.trainer import Trainer
-from robertax.training.validation import Validator, perplexity
+from robertax.training.validation import Validator, final_score, perplexity
 
 MAX_BAD_STEPS_IN_A_ROW = 10
 
@@ -54,7 +55,7 @@ def train(
         bar = stack.enter_context(progress_bar("pretrain", initial=progress.step, total=steps, unit="step"))
         monitor = _Monitor(trainer, log, progress)
 
-        if monitor.validates(progress.step) and "validation_loss" not in log.last:
+        if monitor.validates(progress.step) and not log.has_validated(progress.step):
             monitor.validate(validator, state, progress.step, should_stop)
         unread: list[_Launched] = []
         stopping = should_stop()
@@ -84,17 +85,10 @@ def train(
                 monitor.validate(validator, state, progress.step, should_stop)
             bar.update()
 
-    if progress.step < steps or "validation_loss" not in log.last:
+    if not log.has_validated(steps):
         saved = f"saved step {progress.step:,}" if progress.step else "took no step"
         raise Interrupted(f"{saved} and stopped: repeat the command to resume")
-    if (loss := log.last["validation_loss"]) is None:
-        raise _diverged("the final validation loss is not finite")
-    return {
-        "step": steps,
-        "tokens": progress.tokens,
-        "loss": loss,
-        "perplexity": log.last["validation_perplexity"],
-    }
+    return {"step": steps, "tokens": progress.tokens, **final_score(log.last["validation_loss"])}
 
 
 class _Monitor:
@@ -117,6 +111,8 @@ class _Monitor:
         self._since += time.perf_counter() - began
         if loss is not None:
             self._log.write(step, validation_loss=loss, validation_perplexity=perplexity(loss))
+            if loss > math.log(self._trainer.model.architecture.vocab_size) + 1:
+                say("Warning: that is worse than guessing. Is optimizer.learning_rate too high?")
 
     def read(self, launched: _Launched) -> None:
         step, outcome = launched.step, jax.device_get(launched.outcome)
@@ -124,7 +120,10 @@ class _Monitor:
         if self._bad_steps:
             say(f"step {step:,}  skipped: its loss or gradient is not finite")
         if self._bad_steps == MAX_BAD_STEPS_IN_A_ROW:
-            raise _diverged(f"{self._bad_steps} steps in a row, up to step {step:,}, were not finite")
+            raise Diverged(
+                f"{self._bad_steps} steps in a row, up to step {step:,}, were not finite: "
+                "lower optimizer.learning_rate, or add debug.nans=true to find the cause"
+            )
         if step % self._settings.log.every_steps and not self.validates(step):
             return
         now = time.perf_counter()
@@ -143,7 +142,3 @@ class _Monitor:
             seconds_left=(self._settings.train.steps - step) * seconds / (step - self._step),
         )
         self._since, self._step, self._tokens, self.waited = now, step, launched.tokens, 0.0
-
-
-def _diverged(what: str) -> Diverged:
-    return Diverged(f"{what}: lower optimizer.learning_rate, or add debug.nans=true to find the cause")

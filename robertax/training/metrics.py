@@ -37,7 +37,11 @@ class MetricsLog:
         self.last: Json = {}
         self._last_offset = end = 0
         for line in self._file if step else ():
-            if not line.endswith(b"\n") or (record := json.loads(line))["step"] > step:
+            try:
+                record = json.loads(line)
+            except ValueError:  # Cut short by a crash.
+                break
+            if record["step"] > step or not line.endswith(b"\n"):
                 break
             self.last, self._last_offset, end = record, end, end + len(line)
         self._file.truncate(end)
@@ -62,6 +66,9 @@ class MetricsLog:
         self._file.seek(self._last_offset)
         self._file.write(json.dumps(self.last).encode() + b"\n")
         self._file.flush()
+
+    def has_validated(self, step: int) -> bool:
+        return self.last.get("step") == step and "validation_loss" in self.last
 
     def close(self) -> None:
         self._board.close()

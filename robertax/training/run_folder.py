@@ -38,14 +38,19 @@ class RunFolder:
     def result(self) -> Json | None:
         return self._manifest.get("result")
 
+    @property
+    def has_begun(self) -> bool:
+        """Until its first checkpoint a run has nothing to lose, and may start over as another."""
+        return bool(self.result or self.last_step())
+
     def last_step(self) -> int:
         """Of the newest complete checkpoint, or 0. An unfinished one has a suffix."""
         names = [folder.name for folder in self.checkpoints.iterdir()] if self.checkpoints.exists() else []
         return max((int(name) for name in names if name.isdecimal()), default=0)
 
     def require_same(self, settings: Settings, inputs: Json | None = None) -> None:
-        """Refuse to go on as a different run. Until its first checkpoint, a run has nothing to lose."""
-        if not (self.result or self.last_step()):
+        """Refuse to go on as a different run."""
+        if not self.has_begun:
             return
         before, now = flatten(asdict(self.settings)), flatten(asdict(settings))
         changes = [

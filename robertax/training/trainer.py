@@ -35,7 +35,13 @@ def model_for_mesh(architecture: Architecture, settings: Settings, mesh: AnyMesh
     if train.attention == "auto":
         head_size = architecture.width // architecture.heads
         kernel = choose_attention(
-            chip, mesh, precision, settings.data.length, head_size, architecture.attention_dropout
+            chip,
+            mesh,
+            precision,
+            settings.data.length,
+            head_size,
+            architecture.attention_dropout,
+            train.remat,
         )
     axes = ", ".join(f"{name} {size}" for name, size in mesh.shape.items())
     say(f"Devices: {mesh.size} x {chip.kind} ({axes}), {precision}. Attention: {kernel.description}")
@@ -128,6 +134,8 @@ def _out_of_memory(microbatch: int) -> UserError:
 
 def _bytes_needed(compiled: jax.stages.Compiled) -> int:
     sizes: Any = compiled.memory_analysis()
+    if sizes is None:  # A backend need not say.
+        return 0
     return (
         sizes.argument_size_in_bytes
         + sizes.output_size_in_bytes

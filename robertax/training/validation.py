@@ -8,8 +8,10 @@ import numpy as np
 
 from data_pipeline.console import progress_bar
 from data_pipeline.errors import UserError
+from data_pipeline.folders import Json
 from data_pipeline.formats import Rows
 from data_pipeline.order import validation_batch
+from robertax.errors import Diverged
 from robertax.models.model import Model
 from robertax.models.parameters import Params
 from robertax.objectives.masked_lm import Objective
@@ -55,3 +57,9 @@ class Validator:
 
 def perplexity(loss: float) -> float:
     return math.inf if loss > 700 else math.exp(loss)
+
+
+def final_score(loss: float | None) -> Json:
+    if loss is None or not math.isfinite(perplexity(loss)):
+        raise Diverged("the model's perplexity is not finite: was optimizer.learning_rate too high?")
+    return {"loss": loss, "perplexity": perplexity(loss)}

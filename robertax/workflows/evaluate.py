@@ -1,6 +1,5 @@
 """robertax evaluate"""
 
-import math
 from dataclasses import replace
 
 import jax
@@ -10,17 +9,16 @@ from data_pipeline.errors import UserError
 from data_pipeline.folders import Json, PathLike
 from data_pipeline.formats import FullSentences
 from data_pipeline.split import whole
-from robertax.errors import Diverged
 from robertax.objectives.masked_lm import MaskedLM
 from robertax.parallel.chips import chip_of
 from robertax.parallel.mesh import make_mesh
 from robertax.parallel.sharding import state_shardings
 from robertax.parallel.startup import start_devices
-from robertax.recipes import Overrides, as_names, flatten, override
+from robertax.recipes import Overrides, as_names, override, with_flags
 from robertax.settings import Settings
 from robertax.training.microbatch import useful_rows
 from robertax.training.trainer import model_for_mesh
-from robertax.training.validation import Validator, perplexity
+from robertax.training.validation import Validator, final_score
 from robertax.workflows.data import Data, Paths
 from robertax.workflows.models import open_model
 
@@ -35,9 +33,11 @@ _EFFECTIVE = (
 )
 
 
-def evaluate(model: PathLike, *, data: Paths, overrides: Overrides | None = None) -> Json:
+def evaluate(
+    model: PathLike, *, data: Paths, text_field: str | None = None, overrides: Overrides | None = None
+) -> Json:
     """The masked-token loss, in nats, and the perplexity on all of `data`, with validation's fixed masks."""
-    overrides = flatten(overrides or {})
+    overrides = with_flags(overrides, {"data.text_field": text_field})
     override(Settings(), overrides)  # A mistake is reported before a download.
     if not as_names(data):
         raise UserError("there is nothing to score: pass --data")
@@ -58,6 +58,4 @@ def evaluate(model: PathLike, *, data: Paths, overrides: Overrides | None = None
     rows = FullSentences(whole(stores), vocabulary, length)
     validator = Validator(placed, MaskedLM(vocabulary), mesh, microbatch, rows, settings.validation.max_rows)
     loss = validator.loss(jax.device_put(saved.params, state_shardings(saved.params, placed.records, mesh)))
-    if loss is None or not math.isfinite(perplexity(loss)):
-        raise Diverged(f"{model} has diverged: its loss is {loss}")
-    return {"loss": loss, "perplexity": perplexity(loss), "rows": len(validator.chosen)}
+    return {**final_score(loss), "rows": len(validator.chosen)}

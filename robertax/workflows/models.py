@@ -1,8 +1,7 @@
 """Opens what a command is given as MODEL: a run folder, a Hugging Face folder or a hub name."""
 
-import hashlib
+import zlib
 from dataclasses import asdict, dataclass, field, replace
-from functools import cached_property
 
 from data_pipeline.console import say
 from data_pipeline.errors import UserError
@@ -26,13 +25,9 @@ class SavedModel:
     architecture: Architecture
     params: Params  # NumPy arrays.
     tokenizer: Tokenizer
+    fingerprint: str
     trained_with: Settings | None = None
     outcome: Json = field(default_factory=dict)
-
-    @cached_property
-    def fingerprint(self) -> str:
-        weights = {name: hashlib.sha256(value.data).hexdigest() for name, value in self.params.items()}
-        return fingerprint([weights, asdict(self.architecture), self.tokenizer.fingerprint])
 
     def shaping(self, settings: Settings, overrides: Overrides) -> Settings:
         """The settings with this model's shape, which replaces a recipe's and must agree with an override."""
@@ -48,17 +43,24 @@ class SavedModel:
 
 def open_model(name: PathLike) -> SavedModel:
     folder = locate(name, MODEL_FILES)
+    trained_with, outcome = None, {}
     if read_manifest(folder).get("kind") == "run":
         run = RunFolder(folder)
-        params, progress = restore_params(run, Model(run.architecture).records)
-        if not run.result:
-            say(f"{folder} has not finished: using step {progress.step:,} of {run.settings.train.steps:,}")
-        outcome = asdict(progress)
+        architecture, trained_with = run.architecture, run.settings
+        params, progress = restore_params(run, Model(architecture).records)
+        outcome = asdict(progress) | {"started from": "a model" if run.inputs["--init"] else "random weights"}
         if run.result and run.result["step"] == progress.step:
             outcome["validation loss (nats, 15% masking)"] = round(run.result["loss"], 4)
-        outcome["started from"] = "an existing model" if run.inputs["--init"] else "random weights"
-        saved = SavedModel(run.architecture, params, Tokenizer.load(folder), run.settings, outcome)
+        else:
+            say(f"{folder} has not finished: using step {progress.step:,} of {trained_with.train.steps:,}")
     else:
-        saved = SavedModel(*import_model(folder), Tokenizer.load(folder))
-    saved.architecture.require_room(saved.tokenizer.vocabulary, 0)
-    return saved
+        architecture, params = import_model(folder)
+    tokenizer = Tokenizer.load(folder)
+    architecture.require_room(tokenizer.vocabulary, 0)
+    if architecture.pad_id != tokenizer.vocabulary.pad:
+        raise UserError(
+            f"{folder}: pad_token_id is {architecture.pad_id}, but <pad> is {tokenizer.vocabulary.pad}"
+        )
+    weights = {name: zlib.crc32(value.data) for name, value in params.items()}
+    identity = fingerprint([weights, asdict(architecture), tokenizer.fingerprint])
+    return SavedModel(architecture, params, tokenizer, identity, trained_with, outcome)

@@ -10,6 +10,7 @@ from data_pipeline.documents import is_unicode
 from data_pipeline.errors import UserError
 from data_pipeline.folders import Json, PathLike
 from data_pipeline.tokenizers import MASK
+from robertax.errors import Diverged
 from robertax.models.model import Model
 from robertax.models.parameters import Params
 from robertax.parallel.startup import start_devices
@@ -53,6 +54,8 @@ def predict(model: PathLike, texts: str | Sequence[str], *, top: int = 5) -> Jso
         batch = [rows[place] for place in np.resize(places, min(len(rows), _ROWS_AT_ONCE))]
         tokens = np.array([row + [vocabulary.pad] * (length - len(row)) for row in batch], np.int32)
         best = jax.device_get(likeliest(params, tokens, np.array([len(row) for row in batch], np.int32)))
+        if not np.isfinite(best[0]).all():
+            raise Diverged(f"the predictions of {model} are not finite")
         for place, probabilities, ids in zip(places, *best, strict=False):
             pieces = [saved.tokenizer.decode([id]) for id in ids.tolist()]
             predictions[place] = [

@@ -17,7 +17,7 @@ from robertax.models.parameters import initial_params
 from robertax.objectives.masked_lm import MaskedLM
 from robertax.parallel.mesh import make_mesh, row_shards
 from robertax.parallel.startup import start_devices
-from robertax.recipes import Overrides, Recipe, load_settings, override
+from robertax.recipes import Overrides, Recipe, load_settings, with_flags
 from robertax.settings import Settings
 from robertax.training.checkpoints import Progress, restore_state
 from robertax.training.loop import train
@@ -37,26 +37,28 @@ def pretrain(
     valid: Paths | None = None,
     tokenizer: PathLike | None = None,
     init: PathLike | None = None,
+    text_field: str | None = None,
     overrides: Overrides | None = None,
 ) -> Json:
     """Pretrain into the run folder `out`, or resume it. Returns the final validation loss and perplexity.
 
     `config` is a recipe's name, a recipe file or a ConfigDict; `overrides` is like {"train.steps": 100}.
     """
-    flags = {"data.train": data, "data.valid": valid, "data.tokenizer": tokenizer}
-    settings = override(load_settings(config, overrides), {k: v for k, v in flags.items() if v is not None})
+    flags = {"data.train": data, "data.valid": valid, "data.text_field": text_field}
+    overrides = with_flags(overrides, flags | {"data.tokenizer": tokenizer, "train.init": init})
+    settings = load_settings(config, overrides)
     if not settings.data.train:
         raise UserError("there is nothing to train on: pass --data")
     run = RunFolder(local_path(out))
     training, validation = (
         Data(names, settings.data.text_field) for names in (settings.data.train, settings.data.valid)
     )
-    start = None if init is None else open_model(init)
-    settings = start.shaping(settings, overrides or {}) if start else settings
+    start = _starting_model(settings, run)
+    settings = start.shaping(settings, overrides) if start else settings
     run.require_same(settings)
     mesh = _checked_mesh(settings)
 
-    encoder = _choose_tokenizer(settings, start, training)
+    encoder = _choose_tokenizer(settings, run, start, training)
     vocabulary = encoder.vocabulary
     architecture = Architecture.from_settings(settings, vocabulary)
     if start:
@@ -120,8 +122,21 @@ def _checked_mesh(settings: Settings) -> Mesh:
     return mesh
 
 
-def _choose_tokenizer(settings: Settings, start: SavedModel | None, training: Data) -> Tokenizer:
-    """The one given, or that of the model, or that of a store, or a new one."""
+def _starting_model(settings: Settings, run: RunFolder) -> SavedModel | None:
+    if settings.train.init is None:
+        return None
+    if run.has_begun and settings.train.init == run.settings.train.init:
+        # Its weights are no longer needed, and by now it may be gone or have trained on.
+        return SavedModel(run.architecture, {}, Tokenizer.load(run.path), run.inputs["--init"])
+    return open_model(settings.train.init)
+
+
+def _choose_tokenizer(
+    settings: Settings, run: RunFolder, start: SavedModel | None, training: Data
+) -> Tokenizer:
+    """The run's own, or the one given, or that of the model, or that of a store, or a new one."""
+    if run.has_begun and settings.data.tokenizer in (None, run.settings.data.tokenizer):
+        return Tokenizer.load(run.path)
     given = None if settings.data.tokenizer is None else open_tokenizer(settings.data.tokenizer)
     if start and given and given.fingerprint != start.tokenizer.fingerprint:
         raise UserError(

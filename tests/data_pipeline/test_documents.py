@@ -19,7 +19,7 @@ def read(folder, name, content, **options):
     [
         ("a.jsonl", RECORDS),
         ("a.JSONL.GZ", gzip.compress(RECORDS)),
-        ("no_extension", RECORDS),
+        ("no_extension", RECORDS.replace(b"{", b"{ ")),
         ("joined.jsonl", b'\xef\xbb\xbf{"text": "one"}\r\n\r\n\xef\xbb\xbf{"text": "two"}'),
         ("a.txt", b"one\n\ntwo\n"),
         ("windows.txt", b"\xef\xbb\xbf\r\none \r\n \r\n\r\ntwo"),
@@ -67,14 +67,30 @@ def test_an_overlong_line_is_refused_and_not_cut(tmp_path, monkeypatch):
         read(tmp_path, "a.txt", b"short\n" + b"x" * 50)
 
 
-def test_text_without_blank_lines_is_cut_between_lines(tmp_path, monkeypatch):
-    monkeypatch.setattr(documents, "PLAIN_DOCUMENT_CHARACTERS", 6)
-    assert read(tmp_path, "a.txt", b"one\ntwo\nsix\n") == ["one\ntwo", "six"]
+def test_each_line_is_a_document_in_a_file_without_blank_lines_or_a_huge_block(tmp_path, monkeypatch):
+    monkeypatch.setattr(documents, "LONGEST_BLOCK_CHARACTERS", 5)
+    assert read(tmp_path, "a.txt", b"\na\nb\n\n") == ["a", "b"]
+    assert read(tmp_path, "a.txt", b"a\nb\n\none\ntwo\nc\nd\n\ne\nf") == [
+        "a\nb",
+        "one",
+        "two",
+        "c",
+        "d",
+        "e\nf",
+    ]
 
 
 def test_folders_and_globs_give_each_file_once_and_no_hidden_one(tmp_path):
     (tmp_path / "sub").mkdir()
     for name in ("b.txt", "a[1].txt", "sub/c.txt", ".DS_Store"):
         (tmp_path / name).write_text(name)
+    assert list(Corpus([tmp_path]).read("test")) == ["a[1].txt", "b.txt", "sub/c.txt"]
     corpus = Corpus([tmp_path / "a[1].txt", tmp_path, f"{tmp_path}/**/*.txt"])
     assert list(corpus.read("test")) == ["a[1].txt", "b.txt", "sub/c.txt"]
+
+
+def test_a_run_inside_its_corpus_is_not_read_as_text(tmp_path):
+    (tmp_path / "run").mkdir()
+    (tmp_path / "run/robertax.json").write_text("{}")
+    (tmp_path / "a.txt").write_text("one")
+    assert list(Corpus([tmp_path]).read("test")) == ["one"]

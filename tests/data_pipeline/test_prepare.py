@@ -138,6 +138,8 @@ def test_a_truncated_or_newer_store_is_refused(tmp_path, corpus, tokenizer_folde
     (tmp_path / "tokens.bin").write_bytes((tmp_path / "tokens.bin").read_bytes()[:-2])
     with pytest.raises(UserError, match=r"tokens.bin has"):
         Store(tmp_path)
+    with pytest.raises(UserError, match=r"tokens.bin is missing or changed"):
+        robertax.prepare(corpus, tokenizer=tokenizer_folder, out=tmp_path)
     (tmp_path / "robertax.json").write_text('{"kind": "store", "format_version": 99}')
     with pytest.raises(UserError, match="upgrade robertax"):
         Store(tmp_path)

@@ -69,12 +69,17 @@ def test_held_out_documents_and_their_duplicates_are_never_trained_on():
     store = numbered_store([[5]] * 2000, hashes * 2)
     [train], [valid] = split([store], [])
     assert not set(store.document_hashes[train.documents]) & set(store.document_hashes[valid.documents])
-    assert (train.documents ^ valid.documents).all()
-    assert 20 <= valid.documents.sum() <= 60
+    assert (train.documents.sum(), valid.documents.sum()) == (2000 - 80, 40)
+
+
+def test_headings_among_books_are_not_the_whole_validation_set():
+    store = numbered_store([[2]] * 5 + [[1000 + n] for n in range(20)])
+    _, [valid] = split([store], [])
+    assert 1000 <= store.document_sizes()[valid.documents].sum() <= 1010
 
 
 def test_a_validation_document_is_taken_out_of_the_training_text():
-    [train], [valid] = split([numbered_store([[3]] * 3, [7, 8, 9])], [numbered_store([[3]] * 2, [8, 1])])
+    [train], [valid] = split([numbered_store([[3]] * 3, [7, 8, 9])], [numbered_store([[4]] * 2, [8, 1])])
     assert (train.documents.tolist(), valid.documents.tolist()) == ([True, False, True], [True, True])
 
 
@@ -84,6 +89,8 @@ def test_a_split_that_leaves_nothing_to_train_on_is_refused():
         split([store], [])
     with pytest.raises(UserError, match="also in --valid"):
         split([store], [store])
+    with pytest.raises(UserError, match="only 2 tokens"):
+        split([store], [numbered_store([[2]], [1])])
 
 
 @pytest.mark.parametrize("size", [1, 2, 5, 64, 1003])

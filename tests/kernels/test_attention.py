@@ -12,6 +12,7 @@ from jax.sharding import AbstractMesh
 
 from robertax.kernels import choice, cudnn, splash
 from robertax.kernels.attention import xla_attention
+from robertax.models.parameters import initial_params
 from robertax.parallel.chips import Chip
 from robertax.parallel.mesh import AXES
 from robertax.training import trainer as trainer_module
@@ -44,6 +45,11 @@ def test_splash_matches_the_reference(length):
     assert relative_error(found, values_and_gradients(xla_attention, length, jnp.float32)) < 1e-5
 
 
+def test_splash_stays_close_in_bfloat16():
+    found = values_and_gradients(partial(splash.splash_attention, interpret=True), 128, jnp.bfloat16)
+    assert relative_error(found, values_and_gradients(xla_attention, 128, jnp.float32)) < 0.02
+
+
 def test_splash_gives_the_same_step_with_rows_and_heads_sharded(monkeypatch):
     settings = {"data.length": 128, "train.batch_size": 4, "model.heads": 2}
     plain, batch = make_trainer(settings), random_batch([128, 90, 20, 128], 128)
@@ -66,8 +72,8 @@ def test_splash_gives_the_same_step_with_rows_and_heads_sharded(monkeypatch):
         (V5E, 8, "bfloat16", 512, 0.0, "splash"),
         (V5E, 8, "bfloat16", 512, 0.1, "XLA, as splash has no dropout"),
         (V5E, 8, "bfloat16", 100, 0.0, "XLA, as splash needs a data.length"),
-        (H100, 8, "bfloat16", 512, 0.0, "cuDNN"),
-        (H100, 8, "bfloat16", 512, 0.1, "XLA, as cuDNN would draw the same dropout on every GPU"),
+        (H100, 8, "bfloat16", 512, 0.0, "XLA, as cuDNN failed its trial on this GPU: cuDNN is not detected"),
+        (H100, 8, "bfloat16", 512, 0.1, "XLA, as cuDNN's dropout would be the same on every GPU"),
         (H100, 1, "float32", 512, 0.0, "XLA, as cuDNN needs"),
         (Chip("gpu", "Tesla T4", 2**33, "7.5"), 1, "bfloat16", 512, 0.0, "XLA, as cuDNN needs"),
     ],
@@ -111,7 +117,7 @@ def imitation_cudnn(fault=None):
 @pytest.mark.parametrize(
     ("fault", "verdict"),
     [
-        (None, "cuDNN, whose dropout passed"),
+        (None, "cuDNN$"),
         ("no dropout", "XLA.*drops the wrong share"),
         ("count stands still", "XLA.*repeats its masks"),
         ("seed is ignored", "XLA.*repeats its masks"),
@@ -134,7 +140,7 @@ def test_cudnn_dropout_is_used_only_if_it_passes_its_trial(monkeypatch, fault, v
 )
 def test_the_step_lowers_for_cuda_with_cudnn_and_a_seed_for_each_layer(monkeypatch, devices, overrides, call):
     monkeypatch.setattr(fused_attention_stablehlo, "check_cudnn_version", lambda: 91000)
-    monkeypatch.setattr(cudnn, "dropout_fault", lambda *_: None)
+    monkeypatch.setattr(cudnn, "find_fault", lambda *_: None)
     monkeypatch.setattr(trainer_module, "chip_of", lambda _: H100)
     trainer = make_trainer({"model.layers": 3, **overrides}, devices)
     text = trainer.trace().lower(lowering_platforms=("cuda",)).as_text()
@@ -143,6 +149,24 @@ def test_the_step_lowers_for_cuda_with_cudnn_and_a_seed_for_each_layer(monkeypat
     )
     assert len(set(forward)) == 3
     assert sorted(forward) == sorted(backward)
+
+
+def test_with_remat_cudnn_runs_only_without_dropout(monkeypatch):
+    monkeypatch.setattr(cudnn, "cudnn_attention", imitation_cudnn())
+    choose = partial(
+        choice.choose_attention, H100, AbstractMesh((1, 1, 1), AXES), "bfloat16", 512, 64, remat=True
+    )
+    assert (choose(0.0).description, choose(0.1).attend) == ("cuDNN", xla_attention)
+
+
+@pytest.mark.gpu
+def test_a_step_with_cudnn_matches_one_in_float32_on_a_gpu():
+    settings, batch = {"model.width": 256, "data.length": 128}, random_batch([128, 90, 20, 0] * 4, 128)
+    fast, exact = make_trainer(settings), make_trainer(settings | {"train.precision": "float32"})
+    assert fast.model.execution.attention.description == "cuDNN"
+    params = initial_params(fast.model.records, 0)
+    found, expected = (take_steps(t, params, [batch])[0]["optimizer"]["adam"].mu for t in (fast, exact))
+    assert relative_error(found, expected) < 0.05
 
 
 @pytest.mark.gpu
@@ -156,4 +180,4 @@ def test_cudnn_matches_the_reference_on_a_gpu(length):
 
 @pytest.mark.gpu
 def test_cudnn_dropout_passes_its_trial_on_a_gpu():
-    assert cudnn.dropout_fault(cudnn.cudnn_attention, cudnn.DROPOUT_COMPILER_OPTIONS) is None
+    assert cudnn.find_fault(cudnn.cudnn_attention, 0.1, cudnn.DROPOUT_COMPILER_OPTIONS) is None

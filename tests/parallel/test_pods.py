@@ -35,14 +35,15 @@ def test_roberta_base_lowers_for_256_v5e_chips(overrides, splash):
     assert "mhlo.num_partitions = 256" in text
     assert f"tensor<{trainer.microbatches}x{8192 // trainer.microbatches}x512xi32>" in text
     assert "x768xbf16>" in text
-    assert ("tpu_custom_call" in text and "splash_mha_fwd" in text and "splash_mha_dkv" in text) == splash
+    assert [name in text for name in ("tpu_custom_call", "splash_mha_fwd", "splash_mha_dkv")] == [splash] * 3
 
 
 def test_batch_8192_is_split_to_suit_one_gpu(monkeypatch):
     monkeypatch.setattr(
         trainer_module, "chip_of", lambda _: Chip("gpu", "NVIDIA H100 80GB HBM3", 60 * 2**30, "9.0")
     )
-    trainer = make_trainer({"model.attention_dropout": 0}, vocabulary=ROBERTA, recipe="roberta_base")
+    monkeypatch.setattr("robertax.kernels.cudnn.find_fault", lambda *_: None)
+    trainer = make_trainer(vocabulary=ROBERTA, recipe="roberta_base")
     assert (trainer.microbatches, trainer.microbatch) == (64, 128)
     # By hand: 6 x (12 x 2,555,904 + 11.15 x 5,308,416 + 0.15 x 39,193,344) = 574.4 MFLOP a token.
     assert trainer.mfu(500_000) == pytest.approx(500_000 * 574.4e6 / 989e12, rel=1e-3)

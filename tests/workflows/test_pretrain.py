@@ -111,6 +111,25 @@ def test_a_signal_during_the_last_validation_loses_nothing(pretrain, finished_ru
     ]
 
 
+def test_a_resume_needs_neither_the_first_model_nor_the_metrics(
+    pretrain, finished_run, tmp_path, monkeypatch
+):
+    model, run = shutil.copytree(finished_run[0], tmp_path / "model"), tmp_path / "run"
+    terminate_on_call(monkeypatch, validation, "progress_bar", 3)
+    with pytest.raises(robertax.Interrupted):
+        pretrain(run, init=model, tokenizer=model)
+    shutil.rmtree(model)
+    first = read_metrics(run)[0]
+    (run / "metrics.jsonl").write_text(json.dumps(first) + "\n\0\0\n")
+    assert pretrain(run, init=model, tokenizer=model)["loss"] < first["validation_loss"]
+
+
+def test_a_run_that_exploded_is_no_success(pretrain, tmp_path, capsys):
+    with pytest.raises(robertax.Diverged, match="perplexity is not finite"):
+        pretrain(tmp_path, {"optimizer.learning_rate": 100})
+    assert "worse than guessing" in capsys.readouterr().err
+
+
 def test_a_changed_run_is_refused_with_the_difference(pretrain, stopped_run, tmp_path):
     before = snapshot(stopped_run)
     with pytest.raises(robertax.UserError, match=r"optimizer.learning_rate=0.01 \(not 0.5\)"):
@@ -179,6 +198,7 @@ def test_a_diverging_run_stops_and_debug_nans_names_the_layer(pretrain, finished
         ({"model.heads": 5}, {}, r"model.heads=5 must divide model.width=32"),
         ({}, {"data": "/no/such/corpus"}, r"/no/such/corpus: no such file"),
         ({}, {"data": "gs://bucket/corpus"}, r"only local paths"),
+        ({"data.train": "other"}, {}, r"data.train is given both"),
         ({}, {"data": None}, r"pass --data"),
         ({}, {"init": "/no/such/model"}, r"/no/such/model: no such folder"),
     ],
