@@ -21,7 +21,7 @@ _ON_THE_TERMINAL = {
     "gradient_norm": "grad {:.2f}".format,
     "tokens_per_second": "{:,.0f} tok/s".format,
     "mfu": "MFU {:.1%}".format,
-    "data_wait": "data wait {:.1%}".format,
+    "data_wait": "wait {:.1%}".format,
     "seconds_left": lambda seconds: f"{timedelta(seconds=round(seconds))} left",
     "validation_loss": "validation loss {:.4f}".format,
     "validation_perplexity": "perplexity {:.5g}".format,
