@@ -12,8 +12,7 @@ DIVERGED, BAD_INPUT, RESUME_ME, ABORTED = 3, 2, 75, 130
 
 
 def main(words: list[str] | None = None) -> int:
-    # Orbax logs a traceback for each failure that it also raises, which is reported below.
-    logging.getLogger("absl").setLevel(logging.CRITICAL)
+    _silence_orbax_tracebacks()
     try:
         arguments = parse(sys.argv[1:] if words is None else words)
         command, as_json = arguments.pop("command"), arguments.pop("json", False)
@@ -34,6 +33,15 @@ def main(words: list[str] | None = None) -> int:
         return _stop("stopped", ABORTED)
     print(json.dumps(result) if as_json else _readable(result, arguments.get("texts", [])))
     return 0
+
+
+def _silence_orbax_tracebacks() -> None:
+    """Orbax raises each failure, but also logs it, and its other reads then die on a closed event loop."""
+    logging.getLogger("absl").setLevel(logging.CRITICAL)
+    report = sys.unraisablehook
+    sys.unraisablehook = lambda fault: (
+        None if str(fault.exc_value) == "Event loop is closed" else report(fault)
+    )
 
 
 def _stop(message: str, code: int) -> int:
