@@ -12,7 +12,7 @@ from robertax.hub.roberta import import_model
 from robertax.models.architecture import Architecture
 from robertax.models.model import Model
 from robertax.models.parameters import Params
-from robertax.recipes import Overrides, flatten
+from robertax.recipes import Overrides
 from robertax.settings import Settings
 from robertax.training.checkpoints import restore_params
 from robertax.training.run_folder import RunFolder
@@ -25,18 +25,23 @@ class SavedModel:
     architecture: Architecture
     params: Params  # NumPy arrays.
     tokenizer: Tokenizer
-    fingerprint: str
     trained_with: Settings | None = None
     outcome: Json = field(default_factory=dict)
+    recorded_fingerprint: str | None = None  # Stands in for `params` when a run resumes.
+
+    @property
+    def fingerprint(self) -> str:
+        if self.recorded_fingerprint:
+            return self.recorded_fingerprint
+        weights = {name: zlib.crc32(value.data) for name, value in self.params.items()}
+        return fingerprint([weights, asdict(self.architecture), self.tokenizer.fingerprint])
 
     def shaping(self, settings: Settings, overrides: Overrides) -> Settings:
         """The settings with this model's shape, which replaces a recipe's and must agree with an override."""
         shape = {name: getattr(self.architecture, name) for name in _SHAPE}
         for name, value in shape.items():
-            if f"model.{name}" in flatten(overrides) and (asked := getattr(settings.model, name)) not in (
-                value,
-                None,
-            ):
+            asked = getattr(settings.model, name)
+            if f"model.{name}" in overrides and asked not in (value, None):
                 raise UserError(f"model.{name}={asked} cannot apply: the loaded model has {value}")
         return replace(settings, model=replace(settings.model, **shape))
 
@@ -61,6 +66,4 @@ def open_model(name: PathLike) -> SavedModel:
         raise UserError(
             f"{folder}: pad_token_id is {architecture.pad_id}, but <pad> is {tokenizer.vocabulary.pad}"
         )
-    weights = {name: zlib.crc32(value.data) for name, value in params.items()}
-    identity = fingerprint([weights, asdict(architecture), tokenizer.fingerprint])
-    return SavedModel(architecture, params, tokenizer, identity, trained_with, outcome)
+    return SavedModel(architecture, params, tokenizer, trained_with, outcome)
