@@ -17,7 +17,7 @@ from functools import partial
 from pathlib import Path
 
 from data_pipeline.tokenizers import Vocabulary
-from robertax.hub.roberta import hub_config
+from robertax.hub.convert import hub_config
 from robertax.models.architecture import Architecture
 from robertax.recipes import load_settings
 

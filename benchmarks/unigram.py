@@ -9,11 +9,11 @@ from pathlib import Path
 import numpy as np
 
 import robertax
-from data_pipeline.formats import FullSentences
+from data_pipeline.formats import cut_rows
 from data_pipeline.order import validation_batch
 from data_pipeline.split import whole
 from data_pipeline.tokenizers import Tokenizer
-from robertax.objectives.masked_lm import VALIDATION_RATE
+from robertax.objectives.language_model import VALIDATION_RATE
 from robertax.objectives.masking import MASKED_SHARE, RANDOM_SHARE, mask_tokens
 from robertax.training.run_folder import RunFolder
 from robertax.workflows.data import Data
@@ -23,7 +23,7 @@ def main(run: str, *data: str) -> None:
     tokenizer, settings = Tokenizer.load(Path(run)), RunFolder(Path(run)).settings
     vocabulary = tokenizer.vocabulary
     stores = Data(data, settings.data.text_field).stores(tokenizer)
-    rows = FullSentences(whole(stores), vocabulary, settings.data.length)
+    rows = cut_rows(whole(stores), vocabulary, settings.data.length, causal=False)
     batch = validation_batch(rows, np.arange(len(rows)), len(rows))
     masked = mask_tokens(batch["tokens"], batch["lengths"], batch["keys"], vocabulary, VALIDATION_RATE)
     used = np.asarray(masked.used)

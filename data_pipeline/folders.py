@@ -16,7 +16,7 @@ from data_pipeline.errors import UserError
 
 MANIFEST = "robertax.json"
 # Every version that was ever released must still open: see docs/formats.md before changing one.
-FORMAT_VERSIONS = {"store": 1, "run": 1, "tokenizer": 1, "export": 1, "index": 1}
+FORMAT_VERSIONS = {"store": 1, "run": 2, "lifelong": 1, "domain": 1, "tokenizer": 1, "export": 1, "index": 1}
 # Locks and drafts. What a killed job leaves under this prefix does not make a folder someone else's.
 SCRATCH = ".robertax-"
 
@@ -64,13 +64,13 @@ def read_manifest(folder: Path) -> Json:
     if not (folder / MANIFEST).is_file():
         return {}
     manifest = read_json(folder / MANIFEST)
-    if manifest.get("format_version", 0) != FORMAT_VERSIONS.get(manifest.get("kind", "")):
+    if manifest.get("format_version") not in range(1, FORMAT_VERSIONS.get(manifest.get("kind", ""), 0) + 1):
         raise UserError(f"{folder / MANIFEST} has a format that this release does not know: upgrade robertax")
     return manifest
 
 
 def write_manifest(folder: Path, kind: str, **entries: Any) -> None:
-    write_json(folder / MANIFEST, {"kind": kind, "format_version": FORMAT_VERSIONS[kind], **entries})
+    write_json(folder / MANIFEST, {"kind": kind, **entries, "format_version": FORMAT_VERSIONS[kind]})
 
 
 def require_unused(folder: Path) -> None:

@@ -1,6 +1,9 @@
 """Batches as pure functions of the seed and the global row number. Nothing here has state."""
 
-from typing import TypedDict
+from collections.abc import Callable
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import NotRequired, TypedDict
 
 import numpy as np
 
@@ -15,6 +18,11 @@ class HostBatch(TypedDict):
     tokens: np.ndarray  # int32 [rows, length]
     lengths: np.ndarray  # int32 [rows]
     keys: np.ndarray  # uint32 [rows, 2], from which the device draws each row's masks and dropout
+    replayed: NotRequired[np.ndarray]  # bool [rows]
+
+
+# The batch that follows a number of steps.
+Batches = Callable[[int], HostBatch]
 
 
 def training_batch(rows: Rows, seed: int, first: int, count: int) -> HostBatch:
@@ -22,6 +30,40 @@ def training_batch(rows: Rows, seed: int, first: int, count: int) -> HostBatch:
     numbers = np.arange(first, first + count, dtype=np.uint64)
     tokens, lengths = rows.read(shuffle(numbers, len(rows), seed))
     return {"tokens": tokens, "lengths": lengths, "keys": _row_keys(numbers, seed, _TRAINING)}
+
+
+def shuffled(rows: Rows, size: int, seed: int) -> Batches:
+    return lambda step: training_batch(rows, seed, step * size, size)
+
+
+@dataclass(frozen=True)
+class Mixture:
+    """Batches of new rows and remembered ones, whose share moves evenly between the two `shares`."""
+
+    new: Rows
+    memory: Rows
+    shares: tuple[float, float]
+    steps: int
+    size: int
+    seed: int
+
+    def __call__(self, step: int) -> HostBatch:
+        first, stop = self._replayed_before(step), self._replayed_before(step + 1)
+        numbers = np.arange(step * self.size, (step + 1) * self.size)
+        new = np.arange(numbers[0] - first, numbers[-1] + 1 - stop)
+        parts = [
+            rows.read(shuffle(chosen, len(rows), self.seed))
+            for rows, chosen in [(self.new, new), (self.memory, np.arange(first, stop))]
+            if len(chosen)
+        ]
+        tokens, lengths = map(np.concatenate, zip(*parts, strict=True))
+        keys, replayed = _row_keys(numbers, self.seed, _TRAINING), np.arange(self.size) >= len(new)
+        return {"tokens": tokens, "lengths": lengths, "keys": keys, "replayed": replayed}
+
+    def _replayed_before(self, step: int) -> int:
+        """Rounded once, so that the share holds even where it is less than a row of a batch."""
+        step, (first, last) = min(step, self.steps), map(Fraction, self.shares)
+        return int(self.size * step * (first + (last - first) * step / (2 * self.steps)))
 
 
 def validation_batch(rows: Rows, chosen: np.ndarray, count: int) -> HostBatch:

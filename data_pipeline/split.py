@@ -27,10 +27,19 @@ def whole(stores: Sequence[Store]) -> list[Selection]:
     return [Selection(store, np.ones(len(store.document_ends), bool)) for store in stores]
 
 
-def split(train: Sequence[Store], valid: Sequence[Store]) -> tuple[list[Selection], list[Selection]]:
-    """The training and the validation documents. Without `valid`, some of `train` is held out."""
+def hashes_of(selections: Sequence[Selection]) -> np.ndarray:
+    return np.concatenate([store.document_hashes[chosen] for store, chosen in selections])
+
+
+def split(
+    train: Sequence[Store], valid: Sequence[Store], scored_elsewhere: Sequence[np.ndarray] = ()
+) -> tuple[list[Selection], list[Selection]]:
+    """The training and the validation documents. Without `valid`, some of `train` is held out.
+
+    Documents whose hashes are in `scored_elsewhere` are not trained on either.
+    """
     validation = whole(valid) or _hold_out(train)
-    held = np.unique(np.concatenate([store.document_hashes[chosen] for store, chosen in validation]))
+    held = np.unique(np.concatenate([hashes_of(validation), *scored_elsewhere]))
     training = [
         Selection(
             store, held.take(held.searchsorted(store.document_hashes), mode="clip") != store.document_hashes

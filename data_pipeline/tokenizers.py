@@ -1,7 +1,7 @@
-"""RoBERTa's byte-level BPE: training, loading and saving. The only user of the tokenizers library."""
+"""The byte-level BPE of RoBERTa and GPT-2: training, loading, saving. The only user of `tokenizers`."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -10,9 +10,11 @@ import tokenizers
 from tokenizers import AddedToken, decoders, models, pre_tokenizers, processors, trainers
 
 from data_pipeline.errors import UserError
-from data_pipeline.folders import fingerprint, read_json, write_json
+from data_pipeline.folders import Json, fingerprint, read_json, write_json
 
 SPECIAL_TOKENS = START, PAD, END, UNKNOWN, MASK = "<s>", "<pad>", "</s>", "<unk>", "<mask>"
+END_OF_TEXT = "<|endoftext|>"  # GPT-2's only special token.
+_PROMPT_START = "<domain="
 SMALLEST_VOCABULARY = 256 + len(SPECIAL_TOKENS)
 LARGEST_VOCABULARY = 2**22
 TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "vocab.json", "merges.txt"]
@@ -26,7 +28,7 @@ class Vocabulary:
     start: int = 0
     pad: int = 1
     end: int = 2
-    mask: int = 4
+    mask: int | None = 4
     special: tuple[int, ...] = (0, 1, 2, 3, 4)
 
 
@@ -36,19 +38,27 @@ class Tokenizer:
         backend.no_truncation()
         backend.no_padding()
         backend.model.dropout = None
+        has_mask = _has_all(backend, SPECIAL_TOKENS)
+        names = SPECIAL_TOKENS if has_mask else (END_OF_TEXT,)
         # <mask> takes in the space before it, because the word that it stands for has one.
-        backend.add_special_tokens([AddedToken(token, lstrip=token == MASK) for token in SPECIAL_TOKENS])
+        backend.add_special_tokens([AddedToken(token, lstrip=token == MASK) for token in names])
         ids = backend.get_vocab()
+        start, pad, end = (START, PAD, END) if has_mask else (END_OF_TEXT,) * 3
         backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=prefix_space)
         backend.post_processor = processors.RobertaProcessing(
-            (END, ids[END]), (START, ids[START]), add_prefix_space=prefix_space
+            (end, ids[end]), (start, ids[start]), add_prefix_space=prefix_space
         )
         backend.decoder = decoders.ByteLevel()
         self._backend = backend
         self.prefix_space = prefix_space
         special = sorted(id for id, token in backend.get_added_tokens_decoder().items() if token.special)
         self.vocabulary = Vocabulary(
-            max(ids.values()) + 1, ids[START], ids[PAD], ids[END], ids[MASK], tuple(special)
+            max(ids.values()) + 1,
+            ids[start],
+            ids[pad],
+            ids[end],
+            ids[MASK] if has_mask else None,
+            tuple(special),
         )
 
     @classmethod
@@ -73,7 +83,12 @@ class Tokenizer:
             )
         try:
             if definition.is_file():
-                backend = tokenizers.Tokenizer.from_file(str(definition))
+                parts = json.loads(definition.read_bytes())
+                # An export's prompts belong to its model, so stores and fingerprints know nothing of them.
+                parts["added_tokens"] = [
+                    token for token in parts["added_tokens"] if not token["content"].startswith(_PROMPT_START)
+                ]
+                backend = tokenizers.Tokenizer.from_str(json.dumps(parts))
             else:
                 backend = tokenizers.Tokenizer(models.BPE.from_file(str(vocab), str(merges)))
                 backend.pre_tokenizer = pre_tokenizers.ByteLevel()
@@ -83,17 +98,42 @@ class Tokenizer:
             isinstance(backend.model, models.BPE)
             and isinstance(backend.pre_tokenizer, pre_tokenizers.ByteLevel)
             and backend.normalizer is None
-            and all(backend.token_to_id(token) is not None for token in SPECIAL_TOKENS)
+            and (_has_all(backend, SPECIAL_TOKENS) or _has_all(backend, [END_OF_TEXT]))
         ):
             raise UserError(
-                f"{folder}: only RoBERTa's kind of tokenizer is supported, "
-                f"a byte-level BPE without a normalizer that has {' '.join(SPECIAL_TOKENS)}"
+                f"{folder}: only RoBERTa's kind of tokenizer and GPT-2's are supported: a byte-level BPE "
+                f"without a normalizer that has {' '.join(SPECIAL_TOKENS)}, or {END_OF_TEXT}"
             )
         return cls(backend, config.is_file() and bool(read_json(config).get("add_prefix_space")))
 
-    def save(self, folder: Path, max_length: int | None = None) -> None:
-        (folder / "tokenizer.json").write_text(self._backend.to_str(), encoding="utf-8")
-        config = {"tokenizer_class": "RobertaTokenizer", "add_prefix_space": self.prefix_space}
+    def save(
+        self,
+        folder: Path,
+        max_length: int | None = None,
+        *,
+        framed: bool = True,
+        prompts: Sequence[str] = (),
+        domain: str | None = None,
+    ) -> None:
+        """For transformers. `prompts` become tokens, and the saved tokenizer inserts that of `domain`."""
+        backend, vocabulary = self._backend, self.vocabulary
+        config: Json = {"tokenizer_class": "RobertaTokenizer", "add_prefix_space": self.prefix_space}
+        framed = framed and vocabulary.mask is not None
+        if prompts or not framed:
+            backend = tokenizers.Tokenizer.from_str(backend.to_str())
+            backend.add_special_tokens([f"{_PROMPT_START}{name}>" for name in prompts])
+            prompt = [f"{_PROMPT_START}{domain}>"] if domain in prompts else []
+            backend.post_processor = _template(backend, framed, prompt, self.prefix_space)
+            roles: Json = {"bos": vocabulary.start, "pad": vocabulary.pad, "eos": vocabulary.end}
+            if framed:
+                roles |= {"cls": vocabulary.start, "sep": vocabulary.end, "mask": vocabulary.mask}
+            config |= {f"{role}_token": backend.id_to_token(id) for role, id in roles.items()}
+            # The one class that keeps the file's template. GPT-2 would embed token types as if words.
+            config |= {
+                "tokenizer_class": "PreTrainedTokenizerFast",
+                "model_input_names": ["input_ids", "attention_mask"],
+            }
+        (folder / "tokenizer.json").write_text(backend.to_str(), encoding="utf-8")
         limit = {"model_max_length": max_length} if max_length else {}
         write_json(folder / "tokenizer_config.json", {**config, **limit})
 
@@ -102,9 +142,9 @@ class Tokenizer:
         merges = json.loads(self._backend.to_str())["model"]["merges"]
         return fingerprint([self._backend.get_vocab(), merges, self.prefix_space])
 
-    def encode(self, text: str) -> list[int]:
-        """A framed row, in which a typed <mask> is the mask token."""
-        return self._backend.encode(text).ids
+    def encode(self, text: str, framed: bool = True) -> list[int]:
+        """A row in which a typed <mask> is the mask token."""
+        return self._backend.encode(text, add_special_tokens=framed).ids
 
     def encode_sentences(self, sentences: list[str]) -> list[list[int]]:
         """Bare ids, on all cores. A literal <mask> or </s> stays text."""
@@ -121,3 +161,20 @@ class Tokenizer:
         # A prefix space belongs before a document, not before each sentence.
         backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
         return backend
+
+
+def _has_all(backend: tokenizers.Tokenizer, tokens: Iterable[str]) -> bool:
+    return all(backend.token_to_id(token) is not None for token in tokens)
+
+
+def _template(
+    backend: tokenizers.Tokenizer, framed: bool, prompt: list[str], prefix_space: bool
+) -> processors.PostProcessor:
+    start, end = ([START], [END]) if framed else ([], [])
+    single = [*start, *prompt, "$A", *end]
+    template = processors.TemplateProcessing(
+        single=single,
+        pair=[*single, *end, "$B", *end],
+        special_tokens=[(token, backend.token_to_id(token)) for token in start + prompt + end],
+    )
+    return processors.Sequence([processors.ByteLevel(prefix_space, trim_offsets=framed), template])

@@ -4,7 +4,10 @@ from dataclasses import asdict
 
 from robertax.recipes import DECLARED, describe_type, flatten, load_settings
 
-RECIPES = ("tiny", "roberta_base", "roberta_large")
+RECIPES = (
+    ("tiny", "roberta_base", "roberta_large", "gpt2", "finish_ramp"),
+    ("lifelong_tiny", "lifelong_bert_small", "lifelong_bert_large", "lifelong_gpt"),
+)
 INTRODUCTION = """\
 # Settings
 
@@ -18,7 +21,9 @@ Set one with `key=value` on the command line, with `overrides={"key": value}` in
 
 
 def shown(value: object) -> str:
-    return "unset" if value in (None, ()) else str(value).lower()
+    if value in (None, ()):
+        return "unset"
+    return ",".join(map(str, value)) if isinstance(value, tuple) else str(value).lower()
 
 
 def page() -> str:
@@ -26,15 +31,13 @@ def page() -> str:
     for name, field in DECLARED.items():
         free, meaning = "free" if field.metadata["free"] else "", field.metadata["meaning"]
         lines.append(f"| `{name}` | {shown(field.default)} | {describe_type(name)} | {free} | {meaning} |")
-    lines += [
-        "\n## What the shipped recipes change\n",
-        f"| Setting | {' | '.join(RECIPES)} |",
-        "|---|---|---|---|",
-    ]
-    recipes = [flatten(asdict(load_settings(recipe))) for recipe in RECIPES]
-    for name, field in DECLARED.items():
-        if any(recipe[name] != field.default for recipe in recipes):
-            lines.append(f"| `{name}` | {' | '.join(shown(recipe[name]) for recipe in recipes)} |")
+    lines.append("\n## What the shipped recipes change")
+    for names in RECIPES:
+        lines += [f"\n| Setting | {' | '.join(names)} |", "|---" * (1 + len(names)) + "|"]
+        recipes = [flatten(asdict(load_settings(recipe))) for recipe in names]
+        for name, field in DECLARED.items():
+            if any(recipe[name] != field.default for recipe in recipes):
+                lines.append(f"| `{name}` | {' | '.join(shown(recipe[name]) for recipe in recipes)} |")
     return "\n".join(lines)
 
 

@@ -1,4 +1,4 @@
-"""RoBERTa pretraining in JAX. Each command of the command line is a function here."""
+"""Pretraining and lifelong learning in JAX. Each command of the command line is a function here."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -10,6 +10,8 @@ if TYPE_CHECKING:
     from robertax.workflows.bench import bench
     from robertax.workflows.evaluate import evaluate
     from robertax.workflows.export import export
+    from robertax.workflows.grow import grow
+    from robertax.workflows.lifelong import lifelong
     from robertax.workflows.predict import predict
     from robertax.workflows.prepare import prepare
     from robertax.workflows.pretrain import pretrain
@@ -22,6 +24,8 @@ __all__ = [
     "bench",
     "evaluate",
     "export",
+    "grow",
+    "lifelong",
     "predict",
     "prepare",
     "pretrain",

@@ -10,6 +10,7 @@ import runpy
 import traceback
 import types
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from importlib import import_module
 from typing import Any, Literal, TypeAlias, get_args, get_origin
 
@@ -24,7 +25,15 @@ Overrides = Mapping[str, Any]
 
 _BOUNDS = {"least": operator.ge, "most": operator.le, "above": operator.gt, "below": operator.lt}
 _WORDS = {"least": "at least", "most": "at most", "above": "above", "below": "below"}
-_KINDS = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
+_KINDS = {
+    int: "a whole number",
+    float: "a number",
+    bool: "true or false",
+    str: "text",
+    tuple[str, ...]: "paths",
+    tuple[int, ...]: "whole numbers with commas between",
+    tuple[float, ...]: "numbers with commas between",
+}
 
 
 def _declarations(section: Any, prefix: str = "") -> Iterator[tuple[str, dataclasses.Field]]:
@@ -88,7 +97,7 @@ def describe_type(name: str) -> str:
     if get_origin(kind) is Literal:
         return " or ".join(get_args(kind))
     bounds = [f"{_WORDS[word]} {bound:,}" for word, bound in DECLARED[name].metadata["bounds"].items()]
-    return ", ".join([_KINDS.get(kind, "paths"), *bounds])
+    return ", ".join([_KINDS[kind], *bounds])
 
 
 def _plain_type(name: str) -> Any:
@@ -100,21 +109,26 @@ def _checked(name: str, given: Any) -> Any:
     field, kind, text = DECLARED[name], _plain_type(name), str(given)
     if field.default is None and text.lower() in ("none", "null"):
         return None
-    if get_origin(kind) is tuple:
+    if kind == tuple[str, ...]:
         return as_names(given)
     if kind is str or text in get_args(kind):
         return text
     if kind is bool and text.lower() in ("true", "false", "1", "0"):
         return text.lower() in ("true", "1")
-    if kind in (int, float):
-        try:
-            number = float(text)  # Also for whole numbers, which people write as 5e5.
-        except ValueError:
-            number = math.nan
-        bounded = all(_BOUNDS[word](number, bound) for word, bound in field.metadata["bounds"].items())
-        if math.isfinite(number) and bounded and kind(number) == number:
-            return kind(number)
+    with suppress(ValueError):
+        if kind in (int, float):
+            return _number(text, kind, field)
+        if get_origin(kind) is tuple:
+            return tuple(_number(word, get_args(kind)[0], field) for word in text.strip("()[], ").split(","))
     raise UserError(f"{name}={text} is not allowed: it must be {describe_type(name)}")
+
+
+def _number(text: str, kind: type, field: dataclasses.Field) -> Any:
+    number = float(text)  # Also for whole numbers, which people write as 5e5.
+    bounded = all(_BOUNDS[word](number, bound) for word, bound in field.metadata["bounds"].items())
+    if not (math.isfinite(number) and bounded and kind(number) == number):
+        raise ValueError(text)
+    return kind(number)
 
 
 def as_names(given: Any) -> tuple[str, ...]:

@@ -11,6 +11,9 @@ def setting(default: Any, meaning: str, *, free: bool = False, **bounds: float) 
 
 @dataclass(frozen=True)
 class ModelSettings:
+    family: Literal["roberta", "gpt2"] = setting(
+        "roberta", "`roberta` is post-LN and fills masks; `gpt2` is pre-LN and causal."
+    )
     layers: int = setting(12, "Transformer layers.", least=1, most=256)
     width: int = setting(768, "Size of the residual stream.", least=1, most=32768)
     heads: int | None = setting(None, "Attention heads. Unset: one for each 64 of the width.", least=1)
@@ -44,7 +47,9 @@ class DataSettings:
         most=2**22,
     )
     length: int = setting(512, "Tokens in a row, `<s>` and `</s>` included.", least=4, most=2**16)
-    format: Literal["full-sentences"] = setting("full-sentences", "How text is cut into rows.")
+    format: Literal["full-sentences"] = setting(
+        "full-sentences", "How text is cut into rows for `roberta`. `gpt2` gets even blocks."
+    )
 
 
 @dataclass(frozen=True)
@@ -56,7 +61,7 @@ class MaskingSettings:
 @dataclass(frozen=True)
 class TrainSettings:
     init: str | None = setting(None, "What `--init` gives: the model to start from.", free=True)
-    steps: int = setting(500_000, "Updates in all.", least=1, below=2**31)
+    steps: int = setting(500_000, "Updates in all; in `lifelong`, of a stage.", least=1, below=2**31)
     batch_size: int = setting(8192, "Rows in an update, over all devices.", least=1, most=2**20)
     microbatch_size: int | None = setting(
         None, "Most rows that a device takes at once. Unset: as many as fit and help.", free=True, least=1
@@ -73,7 +78,10 @@ class TrainSettings:
 @dataclass(frozen=True)
 class OptimizerSettings:
     name: Literal["adamw"] = setting("adamw", "The optimizer.")
-    learning_rate: float = setting(6e-4, "Peak learning rate, from which it falls linearly to zero.", least=0)
+    learning_rate: float = setting(6e-4, "Peak learning rate.", least=0)
+    schedule: Literal["linear", "inverse-sqrt"] = setting(
+        "linear", "How the rate falls from its peak: to zero, or as one over the root of the step."
+    )
     warmup: float = setting(
         0.048, "Share of `train.steps` over which the rate rises from zero.", least=0, below=1
     )
@@ -82,6 +90,55 @@ class OptimizerSettings:
     epsilon: float = setting(1e-6, "Adam's epsilon.", above=0)
     weight_decay: float = setting(0.01, "Decoupled decay of matrices and tables.", least=0)
     clip_norm: float | None = setting(None, "Largest global gradient norm. Unset: no clipping.", above=0)
+
+
+@dataclass(frozen=True)
+class GrowthSettings:
+    method: Literal["exact", "elle"] = setting(
+        "exact", "`exact` keeps the function and the optimizer's state; `elle` is the published method."
+    )
+    # The lists are free because a run compares the stages that they give, and later ones may change.
+    layers: tuple[int, ...] = setting(
+        (0,),
+        "Layers added for the second stage, the third... The last repeats.",
+        free=True,
+        least=0,
+        most=256,
+    )
+    width: tuple[int, ...] = setting(
+        (0,), "Width added, likewise, in whole heads. The MLP follows.", free=True, least=0, most=32768
+    )
+    noise: float = setting(0.01, "Standard deviation of the noise that `elle` adds.", least=0)
+    ramp: float = setting(
+        0.1, "Share of the steps over which a widened model's LayerNorms become plain.", above=0, most=1
+    )
+
+
+@dataclass(frozen=True)
+class LifelongSettings:
+    method: Literal["elle", "naive", "replay", "ewc", "mas", "distill"] = setting(
+        "elle", "ELLE, or a baseline. Only `elle` grows and has prompts."
+    )
+    stage_lengths: tuple[float, ...] = setting(
+        (1.0,), "Each stage's updates over `train.steps`. The last repeats.", free=True, above=0, most=1000
+    )
+    memory_tokens: int = setting(200_000_000, "Training tokens that are kept of each domain.", least=1)
+    replay: float = setting(0.1, "Share of a stage's rows that come from the memory.", least=0, below=1)
+    final_replay: float | None = setting(
+        None,
+        "That share at a stage's end. Unset: five times as much, up to half, for ELLE with `exact` growth; "
+        "otherwise the same.",
+        least=0,
+        most=1,
+    )
+    recovery: bool | None = setting(
+        None, "Train on the memory alone after growing. Unset: only with `growth.method=elle`."
+    )
+    recovery_length: float = setting(0.25, "Updates of that recovery over the stage's.", above=0, most=1)
+    prompts: bool = setting(True, "Give each domain a learned prompt.")
+    strength: float | None = setting(
+        None, "Weight of the penalty of `ewc`, `mas` or `distill`. Unset: the method's own.", least=0
+    )
 
 
 @dataclass(frozen=True)
@@ -134,11 +191,17 @@ class Settings:
     masking: MaskingSettings = MaskingSettings()
     train: TrainSettings = TrainSettings()
     optimizer: OptimizerSettings = OptimizerSettings()
+    growth: GrowthSettings = GrowthSettings()
+    lifelong: LifelongSettings = LifelongSettings()
     mesh: MeshSettings = MeshSettings()
     validation: ValidationSettings = ValidationSettings()
     checkpoint: CheckpointSettings = CheckpointSettings()
     log: LogSettings = LogSettings()
     debug: DebugSettings = DebugSettings()
+
+    def ramp_left(self, done: int) -> float:
+        """The share of a widened model's ramp that is still to go after `done` steps."""
+        return max(0.0, 1 - done / max(1, round(self.growth.ramp * self.train.steps)))
 
     @property
     def new_vocabulary_size(self) -> int:

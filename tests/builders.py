@@ -12,7 +12,7 @@ from data_pipeline.prepare import prepare_store
 from data_pipeline.store import Store
 from data_pipeline.tokenizers import Vocabulary
 from robertax.models.architecture import Architecture
-from robertax.objectives.masked_lm import MaskedLM
+from robertax.objectives.language_model import LanguageModelling
 from robertax.parallel.mesh import make_mesh
 from robertax.recipes import load_settings
 from robertax.training.feed import to_devices
@@ -51,8 +51,8 @@ def store_of(texts, tokenizer, folder):
 def make_trainer(overrides=None, devices=1, mesh=None, vocabulary=VOCABULARY, recipe="tiny"):
     settings = load_settings(recipe, (SMALL if recipe == "tiny" else {}) | (overrides or {}))
     architecture = Architecture.from_settings(settings, vocabulary)
-    mesh = mesh or make_mesh(settings.mesh, architecture, jax.devices()[:devices])
-    objective = MaskedLM(vocabulary, settings.masking.rate, dropout=True)
+    mesh = mesh or make_mesh(settings.mesh, [architecture], jax.devices()[:devices])
+    objective = LanguageModelling(vocabulary, architecture.is_causal, settings.masking.rate, training=True)
     return Trainer(model_for_mesh(architecture, settings, mesh), objective, settings, mesh)
 
 
@@ -80,9 +80,9 @@ def random_batch(lengths, length, seed=0, vocabulary=VOCABULARY):
 
 def take_steps(trainer, params, batches, rate=1e-2):
     """The state, on the host, and each step's outcome."""
-    step, state, outcomes = trainer.compile(), trainer.new_state(params), []
+    step, state, outcomes = trainer.step_function(), trainer.layout.new(params), []
     for batch in batches:
-        state, outcome = step(state, to_devices(batch, trainer.microbatches, trainer.mesh), np.float32(rate))
+        state, outcome = step(state, to_devices(batch, trainer.microbatches, trainer.mesh), rate)
         outcomes.append(jax.device_get(outcome))
     return jax.device_get(state), outcomes
 

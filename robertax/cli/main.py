@@ -51,14 +51,30 @@ def _stop(message: str, code: int) -> int:
 
 def _readable(result: dict[str, Any], texts: list[str]) -> str:
     if not texts:
-        return "\n".join(f"{name.replace('_', ' ')}: {_number(value)}" for name, value in result.items())
+        table = _stage_table(result.pop("stages")) if "stages" in result else []
+        return "\n".join(
+            table + [f"{name.replace('_', ' ')}: {_number(value)}" for name, value in result.items()]
+        )
     lines = []
     for text, guesses in zip(texts, result["predictions"], strict=True):
         lines += [text, *(f"  {guess['probability']:6.1%}  {guess['token']!r}" for guess in guesses)]
     return "\n".join(lines)
 
 
+def _stage_table(stages: list[dict[str, Any]]) -> list[str]:
+    domains = list(stages[-1]["perplexities"])
+    rows = [["After", "Shape", *domains, "AP", "AP+"]]
+    for stage in stages:
+        values = [*map(stage["perplexities"].get, domains), stage["average_perplexity"]]
+        cells = ["" if x is None else f"{x:.2f}" for x in (*values, stage["average_increased_perplexity"])]
+        rows.append([stage["domain"], f"{stage['layers']} x {stage['width']}", *cells])
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.rjust, row, widths)).rstrip() for row in rows]
+
+
 def _number(value: Any) -> str:
+    if isinstance(value, bool):
+        return "yes" if value else "no"
     if isinstance(value, int | float):
         return f"{value:,.0f}" if isinstance(value, int) or value >= 1000 else f"{value:.4f}"
     return "unknown" if value is None else str(value)

@@ -1,34 +1,40 @@
 """The model card of an export. It may be published, so it names no path and quotes no text."""
 
-from dataclasses import asdict
-
 from data_pipeline.folders import Json
+from robertax.hub.families import FAMILIES
 from robertax.models.architecture import Architecture
 
 _CARD = """\
 ---
 library_name: transformers
-pipeline_tag: fill-mask
+pipeline_tag: {task}
 tags:
-- roberta
+- {model.family}
 - robertax
 ---
 
-# RoBERTa, {model.layers} layers of width {model.width}
+# {title}, {model.layers} layers of width {model.width}
 
-A masked language model with {parameters:,} parameters, exported by robertax.
+A {kind} language model with {parameters:,} parameters, exported by robertax.
 
 ```python
 from transformers import pipeline
 
-pipeline("fill-mask", model="path/to/this/folder")("The cat sat on the <mask>.")
+pipeline("{task}", model="path/to/this/folder")("{example}")
 ```
 """
+_MASKED = {"kind": "masked", "task": "fill-mask", "example": "The cat sat on the <mask>."}
+_CAUSAL = {"kind": "causal", "task": "text-generation", "example": "The cat sat on the"}
 
 
-def model_card(architecture: Architecture, parameters: int, training: Json) -> str:
-    card = _CARD.format(model=architecture, parameters=parameters)
-    for title, facts in {"Architecture": asdict(architecture), "Training": training}.items():
+def model_card(architecture: Architecture, parameters: int, training: Json, domain: str | None) -> str:
+    use = _CAUSAL if architecture.is_causal else _MASKED
+    card = _CARD.format(
+        model=architecture, title=FAMILIES[architecture.family].title, parameters=parameters, **use
+    )
+    if domain in architecture.prompts:
+        card += f"\nThe tokenizer inserts the prompt of the domain `{domain}`.\n"
+    for title, facts in {"Architecture": architecture.numbers, "Training": training}.items():
         if facts:
             rows = "".join(f"| {name} | {value} |\n" for name, value in facts.items())
             card += f"\n## {title}\n\n| | |\n|---|---|\n{rows}"

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 
 from robertax.kernels.random_bits import dropout
 
-# (query, key, value: [rows, length, heads, head size], lengths: [rows], dropout rate, row keys, stream)
-# -> [rows, length, heads, head size]. Keys past a row's length are ignored; outputs there are arbitrary.
-Attend = Callable[[jax.Array, jax.Array, jax.Array, jax.Array, float, jax.Array | None, int], jax.Array]
+# (query, key, value: [rows, length, heads, head size], lengths: [rows], dropout rate, row keys, stream,
+# causal) -> the same shape. Keys past a row's length are ignored; outputs there are arbitrary.
+Attend = Callable[[jax.Array, jax.Array, jax.Array, jax.Array, float, jax.Array | None, int, bool], jax.Array]
 
 
 def xla_attention(
@@ -21,9 +21,12 @@ def xla_attention(
     rate: float,
     keys: jax.Array | None,
     stream: int,
+    causal: bool,
 ) -> jax.Array:
     scores = jnp.einsum("bqhd,bkhd->bhqk", query, key).astype(jnp.float32) * query.shape[-1] ** -0.5
     real = jnp.arange(key.shape[1]) < lengths[:, None, None, None]
+    if causal:
+        real &= jnp.tri(key.shape[1], dtype=bool)
     # Finite, so that a row of nothing but padding gives no NaN.
     weights = jax.nn.softmax(jnp.where(real, scores, -1e30)).astype(value.dtype)
     return jnp.einsum("bhqk,bkhd->bqhd", dropout(weights, rate, keys, stream), value)

@@ -19,6 +19,7 @@ def choose_attention(
     head_size: int,
     dropout: float,
     remat: bool = False,
+    causal: bool = False,
 ) -> Kernel:
     if chip.platform == "tpu":
         from robertax.kernels import splash  # Pallas is slow to import.
@@ -39,7 +40,7 @@ def choose_attention(
         return Kernel(f"XLA, as cuDNN's dropout {reason} (model.attention_dropout=0 is faster)")
     options = cudnn.DROPOUT_COMPILER_OPTIONS if dropout else {}
     try:
-        fault = cudnn.find_fault(cudnn.cudnn_attention, dropout, options)
+        fault = cudnn.find_fault(cudnn.cudnn_attention, dropout, options, causal)
     except RuntimeError as error:  # cuDNN is missing, too old for the card, or refuses the call.
         fault = str(error).partition("\n")[0]
     if fault:
@@ -60,11 +61,13 @@ def _on_each_shard(attend: Attend, mesh: AnyMesh) -> Attend:
         rate: float,
         keys: jax.Array | None,
         stream: int,
+        causal: bool,
     ) -> jax.Array:
         heads = P(None, None, "tensor")
         split = partial(jax.shard_map, axis_names={"tensor"}, out_specs=heads, check_vma=False)
         local = split(
-            lambda q, k, v, n: attend(q, k, v, n, rate, keys, stream), in_specs=(heads, heads, heads, P())
+            lambda q, k, v, n: attend(q, k, v, n, rate, keys, stream, causal),
+            in_specs=(heads, heads, heads, P()),
         )
         return local(q, k, v, lengths)
 

@@ -23,6 +23,7 @@ def cudnn_attention(
     rate: float,
     keys: jax.Array | None,
     stream: int,
+    causal: bool,
 ) -> jax.Array:
     """Dropout follows `stream` and XLA's own count of calls, not the rows' keys."""
     return dot_product_attention(
@@ -31,14 +32,14 @@ def cudnn_attention(
         value,
         q_seqlen=jnp.full_like(lengths, query.shape[1]),
         kv_seqlen=jnp.maximum(lengths, 1),
-        mask_type=MaskType.PADDING,
+        mask_type=MaskType.PADDING_CAUSAL if causal else MaskType.PADDING,
         scale=query.shape[-1] ** -0.5,
         dropout_rate=0.0 if keys is None else rate,
         seed=stream,
     )
 
 
-def find_fault(attend: Attend, rate: float, compiler_options: dict[str, str]) -> str | None:
+def find_fault(attend: Attend, rate: float, compiler_options: dict[str, str], causal: bool) -> str | None:
     """Try a kernel as training uses it, and say what is wrong with it, if anything.
 
     The values are an identity matrix, so each output is the dropped-out probabilities themselves.
@@ -48,10 +49,13 @@ def find_fault(attend: Attend, rate: float, compiler_options: dict[str, str]) ->
     query, key, cotangent = jnp.asarray(np.random.default_rng(0).normal(size=(3, *shape)), jnp.bfloat16)
     value = jnp.broadcast_to(jnp.eye(length, size, dtype=jnp.bfloat16)[:, None], shape)
     lengths, keys = jnp.full(rows, size, jnp.int32), jnp.zeros((rows, 2), jnp.uint32)
+    visible = np.tri(length, size, 0 if causal else size, dtype=bool)
 
     def microbatch(arrays: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
         def stack(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
-            return jnp.stack([attend(q[i], k[i], v[i], lengths, rate, keys, i + 1) for i in range(layers)])
+            return jnp.stack(
+                [attend(q[i], k[i], v[i], lengths, rate, keys, i + 1, causal) for i in range(layers)]
+            )
 
         output, backward = jax.vjp(stack, *arrays[:3])
         return output, *backward(arrays[3])
@@ -60,7 +64,7 @@ def find_fault(attend: Attend, rate: float, compiler_options: dict[str, str]) ->
     def reference(kept: jax.Array) -> tuple[jax.Array, ...]:
         def forward(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
             scores = jnp.einsum("...qhd,...khd->...qhk", q, k[..., :size, :, :]) * size**-0.5
-            weights = jax.nn.softmax(scores) * kept / (1 - rate)
+            weights = jax.nn.softmax(scores, where=visible[:, None]) * kept / (1 - rate)
             return jnp.einsum("...qhk,...khd->...qhd", weights, v[..., :size, :, :])
 
         output, backward = jax.vjp(forward, *(x.astype(jnp.float32) for x in (query, key, value)))
@@ -69,10 +73,10 @@ def find_fault(attend: Attend, rate: float, compiler_options: dict[str, str]) ->
     step = jax.jit(lambda *arrays: jax.lax.map(microbatch, arrays), compiler_options=compiler_options)
     results = [np.array(jax.device_get(step(query, key, value, cotangent)), np.float32) for _ in range(steps)]
     masks = np.stack([result[0] != 0 for result in results])
-    if abs(masks.mean() - (1 - rate)) > 0.005:
+    draws = masks.swapaxes(-2, -3)[..., visible].reshape(-1, visible.sum())
+    if abs(draws.mean() - (1 - rate)) > 0.005:
         return "it drops the wrong share"
     # Independent masks differ in a share of 2 x rate x (1 - rate), and equal ones in none.
-    draws = masks.swapaxes(-2, -3).reshape(-1, length * size)
     if any(np.mean(a != b) < rate * (1 - rate) for a, b in combinations(draws, 2)):
         return "it repeats its masks"
     for result, kept in zip(results, masks, strict=True):

@@ -17,6 +17,7 @@ def splash_attention(
     rate: float,
     keys: jax.Array | None,
     stream: int,
+    causal: bool,
     *,
     interpret: bool = False,
 ) -> jax.Array:
@@ -25,7 +26,7 @@ def splash_attention(
     _, length, heads, head_size = query.shape
     block = math.gcd(length, 4 * BLOCK)
     kernel = splash.make_splash_mha_single_device(
-        splash.MultiHeadMask([splash.FullMask((length, length))] * heads),
+        splash.MultiHeadMask([(splash.CausalMask if causal else splash.FullMask)((length, length))] * heads),
         block_sizes=splash.BlockSizes(
             block_q=block, block_kv=block, block_q_dkv=block, block_kv_dkv=block, use_fused_bwd_kernel=True
         ),

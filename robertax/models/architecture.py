@@ -1,8 +1,9 @@
 """The numbers that define a model."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 
 from data_pipeline.errors import UserError
+from data_pipeline.folders import Json
 from data_pipeline.tokenizers import Vocabulary
 from robertax.settings import Settings
 
@@ -22,6 +23,13 @@ class Architecture:
     norm_epsilon: float = 1e-5
     dropout: float = 0.0
     attention_dropout: float = 0.0
+    family: str = "roberta"
+    # The domains whose prompts are the rows of the token table that follow the tokenizer's.
+    prompts: tuple[str, ...] = ()
+    # How much each channel counts in LayerNorm's statistics, until training has ramped that away.
+    norm_weights: tuple[float, ...] = ()
+    # Growth copies every other layer before one of these.
+    copied_layers: tuple[int, ...] = ()
 
     def __post_init__(self) -> None:
         if self.width % self.heads:
@@ -40,19 +48,55 @@ class Architecture:
             pad_id=vocabulary.pad,
             dropout=model.dropout,
             attention_dropout=model.attention_dropout,
+            family=model.family,
         )
+
+    @property
+    def numbers(self) -> Json:
+        return {name: value for name, value in asdict(self).items() if isinstance(value, int | float)}
+
+    @property
+    def is_causal(self) -> bool:
+        return self.family == "gpt2"
+
+    @property
+    def has_pre_norm(self) -> bool:
+        return self.family == "gpt2"
+
+    @property
+    def head_size(self) -> int:
+        return self.width // self.heads
 
     @property
     def first_position(self) -> int:
         """RoBERTa counts positions from just past the padding id."""
-        return self.pad_id + 1
+        return self.pad_id + 1 if self.family == "roberta" else 0
+
+    @property
+    def prompt_column(self) -> int:
+        """As in ELLE, a prompt follows <s>, or is a causal model's first token."""
+        return 0 if self.is_causal else 1
+
+    def after_ramp(self, left: float = 0.0) -> "Architecture":
+        """The model when only the share `left` of its ramp is still to go."""
+        weights = tuple(1 + left * (weight - 1) for weight in self.norm_weights)
+        return replace(self, norm_weights=weights if left else ())
+
+    def with_prompt(self, domain: str, vocabulary: Vocabulary) -> "Architecture":
+        prompts = (*self.prompts, domain)
+        return replace(self, prompts=prompts, vocab_size=max(self.vocab_size, vocabulary.size + len(prompts)))
+
+    def prompt_id(self, domain: str | None, vocabulary: Vocabulary) -> int | None:
+        return vocabulary.size + self.prompts.index(domain) if domain in self.prompts else None
 
     def require_room(self, vocabulary: Vocabulary, length: int) -> None:
         # JAX clamps an index that is out of range, so either fault would train without complaint.
-        if vocabulary.size > self.vocab_size:
+        if vocabulary.size + len(self.prompts) > self.vocab_size:
             raise UserError(
                 f"the tokenizer has {vocabulary.size} entries, more than model.vocab_size={self.vocab_size}"
             )
+        if vocabulary.mask is None and not self.is_causal:
+            raise UserError("the tokenizer has no <mask>: give another, or set model.family=gpt2")
         if length > self.max_length:
             raise UserError(f"data.length={length} is more than model.max_length={self.max_length}")
 
@@ -60,6 +104,8 @@ class Architecture:
         """FLOPs in the matrix products for one token, forward and backward, of work that is really done."""
         attention = 3 * self.width**2 + 2 * length * self.width
         after_attention = self.width**2 + 2 * self.width * self.mlp_width
+        if self.is_causal:
+            return 6 * (self.layers * (attention + after_attention) + self.width * self.vocab_size)
         head = self.width**2 + self.width * self.vocab_size
         # The last layer's output is needed only where there is something to predict.
         return 6 * (

@@ -1,5 +1,6 @@
-"""RoBERTa: embeddings, post-LN layers and the masked-token head."""
+"""One transformer for both families: RoBERTa is post-LN, and GPT-2 is pre-LN and causal."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import jax
@@ -10,7 +11,7 @@ from robertax.kernels.attention import Kernel
 from robertax.kernels.random_bits import DROPOUT, dropout
 from robertax.models.architecture import Architecture
 from robertax.models.layers import LayerNorm, Linear, affine, gelu
-from robertax.models.parameters import parameter
+from robertax.models.parameters import INIT_SCALE, parameter
 
 # Matrix units want the vocabulary in whole tiles.
 VOCAB_TILE = 128
@@ -28,82 +29,119 @@ class Execution:
 class Embeddings(nnx.Module):
     def __init__(self, model: Architecture):
         width, positions = ("width", model.width), model.first_position + model.max_length
-        # The head multiplies by the token table too, summing over its width.
-        self.tokens = parameter(
-            "table", ("vocab", model.vocab_size), width, summed_axis=1, zero_row=model.pad_id
-        )
-        self.positions = parameter("table", ("position", positions), width, zero_row=model.pad_id)
-        self.segments = parameter("table", ("segment", model.segments), width)
-        self.norm = LayerNorm(model)
+        is_roberta = model.family == "roberta"
+        zero_row = model.pad_id if is_roberta else None
+        self.tokens = parameter("table", ("vocab", model.vocab_size), width, zero_row=zero_row)
+        self.positions = parameter("table", ("position", positions), width, zero_row=zero_row)
+        self.segments = parameter("table", ("segment", model.segments), width) if is_roberta else None
+        self.norm = LayerNorm(model) if is_roberta else None
         self.first_position = model.first_position
 
-    def __call__(self, tokens: jax.Array) -> jax.Array:
+    def __call__(self, tokens: jax.Array, norm_weights: jax.Array | None) -> jax.Array:
         # Slices, not look-ups: a look-up's gradient is a scatter, which is slow where indices repeat.
-        positions = self.positions[...][self.first_position :][: tokens.shape[1]] + self.segments[...][0]
-        x = self.tokens[...][tokens] + positions
-        return self.norm(x.reshape(tokens.size, -1))
+        positions = self.positions[...][self.first_position :][: tokens.shape[1]]
+        if self.segments is not None:
+            positions += self.segments[...][0]
+        x = (self.tokens[...][tokens] + positions).reshape(tokens.size, -1)
+        return x if self.norm is None else self.norm(x, norm_weights)
 
 
 class Layer(nnx.Module):
     def __init__(self, model: Architecture, execution: Execution, number: int):
         width, heads, mlp = ("width", model.width), ("heads", model.width), ("mlp", model.mlp_width)
+        # Pre-LN branches all add to one sum, so GPT-2 starts each smaller.
+        spread = INIT_SCALE / (2 * model.layers) ** 0.5 if model.has_pre_norm else INIT_SCALE
         self.query, self.key, self.value = (Linear(width, heads) for _ in range(3))
-        self.mix, self.attention_norm = Linear(heads, width), LayerNorm(model)
-        self.up, self.down, self.mlp_norm = Linear(width, mlp), Linear(mlp, width), LayerNorm(model)
+        self.mix = Linear(heads, width, "branch end", spread)
+        self.up, self.down = Linear(width, mlp), Linear(mlp, width, "branch end", spread)
+        self.attention_norm = LayerNorm(model, None if model.has_pre_norm else "inner norm")
+        self.mlp_norm = LayerNorm(model, None if model.has_pre_norm else "outer norm")
         self.model, self.attend, self.stream = model, execution.attention.attend, DROPOUT + 1 + 3 * number
 
     def __call__(
-        self, x: jax.Array, lengths: jax.Array, keys: jax.Array | None, wanted: jax.Array | None
+        self,
+        x: jax.Array,
+        lengths: jax.Array,
+        keys: jax.Array | None,
+        wanted: jax.Array | None,
+        norm_weights: jax.Array | None,
     ) -> jax.Array:
         """[rows * length, width] to the same, or to the `wanted` tokens alone."""
         model = self.model
-        by_head = (len(lengths), -1, model.heads, model.width // model.heads)
-        query, key, value = (project(x).reshape(by_head) for project in (self.query, self.key, self.value))
-        context = self.attend(query, key, value, lengths, model.attention_dropout, keys, self.stream)
-        context = context.reshape(x.shape)
-        if wanted is not None:
-            x, context = (
-                y.at[wanted].get(unique_indices=True, mode="promise_in_bounds") for y in (x, context)
+
+        def pick(y: jax.Array) -> jax.Array:
+            return y if wanted is None else y.at[wanted].get(unique_indices=True, mode="promise_in_bounds")
+
+        def attention(y: jax.Array) -> jax.Array:
+            by_head = (len(lengths), -1, model.heads, model.head_size)
+            q, k, v = (project(y).reshape(by_head) for project in (self.query, self.key, self.value))
+            context = self.attend(
+                q, k, v, lengths, model.attention_dropout, keys, self.stream, model.is_causal
             )
-        x = self.attention_norm(x + dropout(self.mix(context), model.dropout, keys, self.stream + 1))
-        return self.mlp_norm(x + dropout(self.down(gelu(self.up(x))), model.dropout, keys, self.stream + 2))
+            return dropout(self.mix(pick(context.reshape(y.shape))), model.dropout, keys, self.stream + 1)
+
+        def mlp(y: jax.Array) -> jax.Array:
+            hidden = gelu(self.up(y), approximate=model.family == "gpt2")
+            return dropout(self.down(hidden), model.dropout, keys, self.stream + 2)
+
+        if model.has_pre_norm:
+            x = pick(x) + attention(self.attention_norm(x, norm_weights))
+            return x + mlp(self.mlp_norm(x, norm_weights))
+        x = self.attention_norm(pick(x) + attention(x), norm_weights)
+        return self.mlp_norm(x + mlp(x), norm_weights)
 
 
-class MaskedTokenHead(nnx.Module):
+class Head(nnx.Module):
     def __init__(self, model: Architecture):
-        self.transform = Linear(("width", model.width), ("width", model.width))
-        self.norm = LayerNorm(model)
-        self.bias = parameter("bias", ("vocab", model.vocab_size))
+        width, is_roberta = ("width", model.width), model.family == "roberta"
+        self.transform = Linear(width, width) if is_roberta else None
+        # The product with the token table sums over the width. The table is tied, so the norm answers for it.
+        self.norm = LayerNorm(model, summed_axis=0)
+        self.bias = parameter("bias", ("vocab", model.vocab_size)) if is_roberta else None
 
-    def __call__(self, x: jax.Array, table: jax.Array) -> jax.Array:
+    def __call__(self, x: jax.Array, table: jax.Array, norm_weights: jax.Array | None) -> jax.Array:
         """Logits, [tokens, vocabulary filled up to whole tiles]. The filling has no probability."""
         filling = -len(table) % VOCAB_TILE
+        bias = jnp.zeros(len(table)) if self.bias is None else self.bias[...]
+        bias = jnp.pad(bias, (0, filling), constant_values=-1e30)
         table = jnp.pad(table.astype(x.dtype), ((0, filling), (0, 0)))
-        bias = jnp.pad(self.bias[...], (0, filling), constant_values=-1e30)
-        return affine(self.norm(gelu(self.transform(x))), table.T, bias)
+        x = x if self.transform is None else gelu(self.transform(x))
+        return affine(self.norm(x, norm_weights), table.T, bias)
 
 
 class Transformer(nnx.Module):
     def __init__(self, model: Architecture, execution: Execution):
         self.embeddings = Embeddings(model)
         self.layers = nnx.List([Layer(model, execution, number) for number in range(model.layers)])
-        self.head = MaskedTokenHead(model)
+        self.head = Head(model)
         self.model, self.execution = model, execution
 
     def __call__(
-        self, tokens: jax.Array, lengths: jax.Array, positions: jax.Array, keys: jax.Array | None = None
+        self,
+        tokens: jax.Array,
+        lengths: jax.Array,
+        positions: jax.Array | None = None,
+        keys: jax.Array | None = None,
+        *,
+        ramp: jax.Array | float = 1.0,
     ) -> jax.Array:
-        """Logits [rows * slots, vocabulary] at `positions` [rows, slots], which differ within a row.
+        """Logits [rows * slots, vocabulary] at `positions` [rows, slots], or else at every token.
 
-        `tokens` [rows, length] are padded on the right. `keys` [rows, 2] switch dropout on.
+        `tokens` [rows, length] are padded on the right, and a row's `positions` all differ. `keys` [rows, 2]
+        switch dropout on. `ramp` is the share of the architecture's ramp that is still to go.
         """
-        wanted = (positions + tokens.shape[1] * jnp.arange(len(tokens))[:, None]).ravel()
+        firsts = tokens.shape[1] * jnp.arange(len(tokens))[:, None]
+        wanted = None if positions is None else (positions + firsts).ravel()
+        weights = 1 + ramp * (jnp.array(self.model.norm_weights) - 1) if self.model.norm_weights else None
         apply = jax.checkpoint(Layer.__call__) if self.execution.remat else Layer.__call__
         # Accelerators round the inputs of a float32 product unless told not to.
         with jax.default_matmul_precision("highest" if self.execution.precision == "float32" else "default"):
-            x = dropout(self.embeddings(tokens), self.model.dropout, keys, DROPOUT).astype(
-                self.execution.precision
-            )
+            x = dropout(self.embeddings(tokens, weights), self.model.dropout, keys, DROPOUT)
+            x = x.astype(self.execution.precision)
             for number, layer in enumerate(self.layers, 1):
-                x = apply(layer, x, lengths, keys, wanted if number == len(self.layers) else None)
-            return self.head(x, self.embeddings.tokens[...])
+                x = apply(layer, x, lengths, keys, wanted if number == len(self.layers) else None, weights)
+            return self.head(x, self.embeddings.tokens[...], weights)
+
+
+# A transformer with values, and with its place in the ramp.
+Forward = Callable[..., jax.Array]

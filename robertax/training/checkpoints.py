@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -11,6 +11,7 @@ import numpy as np
 import orbax.checkpoint as ocp
 
 from data_pipeline.errors import UserError
+from data_pipeline.folders import Json
 from robertax.models.parameters import Params, Records
 from robertax.optim.optimizer import State
 from robertax.settings import CheckpointSettings
@@ -64,9 +65,18 @@ class Checkpoints:
             raise UserError(f"could not save in {self._run.checkpoints} ({_brief(error)}); {kept}") from error
 
 
-def restore_state(run: RunFolder, abstract: State) -> tuple[State, Progress]:
+def save_untrained(run: RunFolder, state: State, result: Json) -> None:
+    """Finish a claimed run at step 0, with a model that was made rather than trained."""
+    if run.last_step() is None:
+        with closing(Checkpoints(run, run.settings.checkpoint)) as checkpoints:
+            checkpoints.save(state, Progress())
+    run.finish(result)
+
+
+def restore_state(run: RunFolder, abstract: State, step: int | None = None) -> tuple[State, Progress]:
+    """Of `step`, or else of the newest checkpoint."""
     moments = _flat(abstract["optimizer"])
-    saved = _restore(run, params=abstract["params"], optimizer=moments)
+    saved = _restore(run, step, params=abstract["params"], optimizer=moments)
     optimizer = jax.tree.unflatten(
         jax.tree.structure(abstract["optimizer"]), [saved["optimizer"][name] for name in moments]
     )
@@ -76,13 +86,13 @@ def restore_state(run: RunFolder, abstract: State) -> tuple[State, Progress]:
 def restore_params(run: RunFolder, records: Records) -> tuple[Params, Progress]:
     """On the host, and without changing any file."""
     saved = _restore(
-        run, params={name: np.empty(record.shape, np.float32) for name, record in records.items()}
+        run, None, params={name: np.empty(record.shape, np.float32) for name, record in records.items()}
     )
     return saved["params"], Progress(**saved["progress"])
 
 
-def _restore(run: RunFolder, **trees: Any) -> Any:
-    if not (step := run.last_step()):
+def _restore(run: RunFolder, step: int | None, **trees: Any) -> Any:
+    if (step := run.last_step() if step is None else step) is None:
         raise UserError(f"{run.path} has no checkpoint yet")
     folder = run.checkpoints / str(step)
     items = {name: ocp.args.StandardRestore(tree) for name, tree in trees.items()}

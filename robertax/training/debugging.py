@@ -1,6 +1,7 @@
 """The profiler window, and the search for the first NaN."""
 
 import traceback
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +11,11 @@ from flax import nnx
 
 from data_pipeline.console import say
 from robertax.models.model import Model
-from robertax.models.parameters import Params
+from robertax.models.parameters import Params, layer_of
 from robertax.models.transformer import Execution
-from robertax.objectives.masked_lm import Batch, Objective
+from robertax.objectives.language_model import Batch
 from robertax.settings import DebugSettings
+from robertax.training.trainer import Trainer
 
 _ROWS_AT_ONCE = 8
 
@@ -40,9 +42,10 @@ class ProfilerWindow:
             say(f"Wrote a profile to {self._folder}")
 
 
-def first_bad_value(model: Model, objective: Objective, params: Params, batch: Batch) -> str:
+def first_bad_value(trainer: Trainer, params: Params, batch: Batch, ramp: float) -> str:
     """Replay a step on one device, operation by operation, and say where it stops being finite."""
-    params, batch = jax.device_get((params, batch))
+    model, teachers = trainer.model, [trainer.past["teacher"]] if "teacher" in trainer.past else []
+    params, batch, teachers = jax.device_get((params, batch, teachers))
     if broken := [name for name, value in params.items() if not np.isfinite(value).all()]:
         return f"the parameter {broken[0]} was not finite before the step"
     plain, params = Model(model.architecture, Execution(model.execution.precision)), jax.device_put(params)
@@ -54,7 +57,7 @@ def first_bad_value(model: Model, objective: Objective, params: Params, batch: B
         module_names.update(
             {id(module): ".".join(map(str, path)) for path, module in nnx.iter_modules(bound)}
         )
-        return objective(bound, some)[0]
+        return trainer.objective(partial(bound, ramp=ramp), some, *jax.device_put(teachers))[0]
 
     for first in range(0, len(rows["tokens"]), _ROWS_AT_ONCE):
         some = {name: jax.device_put(x[first : first + _ROWS_AT_ONCE]) for name, x in rows.items()}
@@ -80,5 +83,5 @@ def _is_ours(frame: Any) -> bool:
 
 def _depth(name: str) -> float:
     """The backward pass meets the deepest parameter first."""
-    part, number = name.split(".")[:2]
-    return int(number) if part == "layers" else -1 if part == "embeddings" else np.inf
+    layer = layer_of(name)
+    return layer if layer is not None else -1 if name.startswith("embeddings") else np.inf

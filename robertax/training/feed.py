@@ -1,15 +1,15 @@
 """Brings batches from the host to the devices, ahead of the step."""
 
 from collections import deque
-from collections.abc import Generator
+from collections.abc import Generator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import jax
 from jax.sharding import NamedSharding
 
-from data_pipeline.formats import Rows
-from data_pipeline.order import HostBatch, training_batch
-from robertax.objectives.masked_lm import Batch
+from data_pipeline.order import Batches
+from robertax.objectives.language_model import Batch
 from robertax.parallel.mesh import AnyMesh
 from robertax.parallel.sharding import BATCH_SPEC
 from robertax.training.trainer import Trainer
@@ -17,17 +17,17 @@ from robertax.training.trainer import Trainer
 _READ_AHEAD = 3
 
 
-def to_devices(batch: HostBatch, microbatches: int, mesh: AnyMesh) -> Batch:
+def to_devices(batch: Mapping[str, Any], microbatches: int, mesh: AnyMesh) -> Batch:
     split = jax.tree.map(lambda x: x.reshape(microbatches, -1, *x.shape[1:]), batch)
     return jax.device_put(split, NamedSharding(mesh, BATCH_SPEC))
 
 
-def feed(rows: Rows, trainer: Trainer, done: int) -> Generator[tuple[Batch, int], None, None]:
+def feed(batches: Batches, trainer: Trainer, done: int) -> Generator[tuple[Batch, int], None, None]:
     """The batches that follow `done` steps, without end, each with its count of real tokens."""
-    size = trainer.settings.train.batch_size
+    wanted = trainer.batch_shapes
 
     def load(step: int) -> tuple[Batch, int]:
-        batch = training_batch(rows, trainer.settings.seed, step * size, size)
+        batch: dict[str, Any] = {name: x for name, x in batches(step).items() if name in wanted}
         return to_devices(batch, trainer.microbatches, trainer.mesh), int(batch["lengths"].sum())
 
     with ThreadPoolExecutor(1) as reader:

@@ -2,27 +2,29 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing
 from typing import NamedTuple
 
 import jax
-import numpy as np
 
 from data_pipeline.console import progress_bar, say
 from data_pipeline.folders import Json
 from data_pipeline.formats import Rows
+from data_pipeline.order import Batches
+from data_pipeline.tokenizers import Vocabulary
 from robertax.errors import Diverged, Interrupted
 from robertax.optim.optimizer import State, learning_rate
-from robertax.training.checkpoints import Checkpoints, Progress
+from robertax.training.checkpoints import Checkpoints, Progress, restore_state
 from robertax.training.debugging import ProfilerWindow, first_bad_value
 from robertax.training.feed import feed
-from robertax.training.metrics import MetricsLog
+from robertax.training.metrics import MetricsLog, by_domain
 from robertax.training.run_folder import RunFolder
 from robertax.training.signals import stop_requests
+from robertax.training.state import StateLayout
 from robertax.training.step import Outcome
 from robertax.training.trainer import Trainer
-from robertax.training.validation import Validator, final_score, perplexity
+from robertax.training.validation import Validator, final_score, perplexity, validation_metrics
 
 MAX_BAD_STEPS_IN_A_ROW = 10
 
@@ -35,24 +37,59 @@ class _Launched(NamedTuple):
 
 
 def train(
+    run: RunFolder,
+    trainer: Trainer,
+    start: Callable[[StateLayout], State],
+    batches: Batches,
+    vocabulary: Vocabulary,
+    validation: Mapping[str, Rows],
+    *,
+    schedule_steps: int | None = None,
+    is_last: bool = True,
+) -> Json:
+    """Train a claimed run to its end, from its newest checkpoint or else from `start`, and record the result.
+
+    With `schedule_steps`, the learning rate follows the beginning of a longer schedule. Unless the run
+    `is_last`, a request to stop is passed on even if it comes too late to stop this one.
+    """
+    step_function = trainer.step_function(run.last_step() or 0)
+    max_rows = trainer.settings.validation.max_rows
+    validator = Validator(trainer.model, vocabulary, trainer.mesh, trainer.microbatch, validation, max_rows)
+    with trainer.explaining_out_of_memory():
+        if run.last_step() is None:
+            state, progress = start(trainer.layout), Progress()
+        else:
+            state, progress = restore_state(run, trainer.layout.abstract)
+            say(f"Resuming from step {progress.step:,}")
+        # Around the loop, so that a signal cannot cut short the wait for the last save.
+        with stop_requests() as should_stop:
+            result = _loop(
+                run, trainer, step_function, state, progress, batches, validator, should_stop, schedule_steps
+            )
+            run.finish(result)
+    if should_stop() and not is_last:
+        raise Interrupted(f"finished {run.path} and stopped: repeat the command to go on")
+    return result
+
+
+def _loop(
+    run: RunFolder,
     trainer: Trainer,
     step_function: Callable,
     state: State,
     progress: Progress,
-    rows: Rows,
+    batches: Batches,
     validator: Validator,
-    run: RunFolder,
+    should_stop: Callable[[], bool],
+    schedule_steps: int | None,
 ) -> Json:
-    """Train from `progress` to the last step, and return the final validation."""
     settings, steps = trainer.settings, trainer.settings.train.steps
     with ExitStack() as stack:
-        # Entered first, so that a signal cannot cut short the wait for the last save.
-        should_stop = stack.enter_context(stop_requests())
         checkpoints = stack.enter_context(closing(Checkpoints(run, settings.checkpoint)))
         log = stack.enter_context(closing(MetricsLog(run.path, progress.step)))
         profiler = stack.enter_context(closing(ProfilerWindow(settings.debug, run.path / "tensorboard")))
-        batches = stack.enter_context(closing(feed(rows, trainer, progress.step)))
-        bar = stack.enter_context(progress_bar("pretrain", initial=progress.step, total=steps, unit="step"))
+        coming = stack.enter_context(closing(feed(batches, trainer, progress.step)))
+        bar = stack.enter_context(progress_bar("train", initial=progress.step, total=steps, unit="step"))
         monitor = _Monitor(trainer, log, progress)
 
         if monitor.validates(progress.step) and not log.has_validated(progress.step):
@@ -62,14 +99,15 @@ def train(
         while progress.step < steps and not stopping:
             profiler.before(progress.step + 1, state)
             asked = time.perf_counter()
-            batch, tokens = next(batches)
+            batch, tokens = next(coming)
             monitor.waited += time.perf_counter() - asked
-            rate = learning_rate(settings.optimizer, steps, progress.step)
-            state, outcome = step_function(state, batch, np.float32(rate))
+            rate = learning_rate(settings.optimizer, schedule_steps or steps, progress.step)
+            ramp = settings.ramp_left(progress.step)
+            state, outcome = step_function(state, batch, rate, ramp)
             progress = Progress(progress.step + 1, progress.tokens + tokens)
             if settings.debug.nans and not outcome["sound"]:
                 # The step was skipped, so these are still the weights that it saw.
-                cause = first_bad_value(trainer.model, trainer.objective, state["params"], batch)
+                cause = first_bad_value(trainer, state["params"], batch, ramp)
                 raise Diverged(f"step {progress.step:,} is not finite: {cause}")
 
             unread.append(_Launched(progress.step, progress.tokens, rate, outcome))
@@ -88,7 +126,8 @@ def train(
     if not log.has_validated(steps):
         saved = f"saved step {progress.step:,}" if progress.step else "took no step"
         raise Interrupted(f"{saved} and stopped: repeat the command to resume")
-    return {"step": steps, "tokens": progress.tokens, **final_score(log.last["validation_loss"])}
+    result = {"step": steps, "tokens": progress.tokens, **final_score(log.last["validation_loss"])}
+    return result | ({"perplexities": domains} if (domains := by_domain(log.last)) else {})
 
 
 class _Monitor:
@@ -107,11 +146,11 @@ class _Monitor:
         self, validator: Validator, state: State, step: int, should_stop: Callable[[], bool]
     ) -> None:
         began = time.perf_counter()
-        loss = validator.loss(state["params"], should_stop)
+        losses = validator.losses(state["params"], self._settings.ramp_left(step), should_stop)
         self._since += time.perf_counter() - began
-        if loss is not None:
-            self._log.write(step, validation_loss=loss, validation_perplexity=perplexity(loss))
-            if loss > math.log(self._trainer.model.architecture.vocab_size) + 1:
+        if losses:
+            self._log.write(step, **validation_metrics(losses))
+            if min(losses.values()) > math.log(self._trainer.model.architecture.vocab_size) + 1:
                 say("Warning: that is worse than guessing. Is optimizer.learning_rate too high?")
 
     def read(self, launched: _Launched) -> None:

@@ -14,6 +14,7 @@ from tensorboard.summary.writer.event_file_writer import EventFileWriter
 from data_pipeline.console import say
 from data_pipeline.folders import Json
 
+DOMAIN_METRIC = "perplexity/"
 _ON_THE_TERMINAL = {
     "loss": "loss {:.3f}".format,
     "perplexity": "ppl {:.4g}".format,
@@ -26,6 +27,15 @@ _ON_THE_TERMINAL = {
     "validation_loss": "validation loss {:.4f}".format,
     "validation_perplexity": "perplexity {:.5g}".format,
 }
+
+
+def by_domain(record: Json) -> dict[str, float]:
+    """The perplexities in a record of the metrics."""
+    return {key.removeprefix(DOMAIN_METRIC): record[key] for key in record if key.startswith(DOMAIN_METRIC)}
+
+
+def read_records(folder: Path) -> list[Json]:
+    return [json.loads(line) for line in (folder / "metrics.jsonl").read_bytes().splitlines()]
 
 
 class MetricsLog:
@@ -52,7 +62,8 @@ class MetricsLog:
     def write(self, step: int, **values: float | None) -> None:
         known = {name: value for name, value in values.items() if value is not None}
         shown = (show(known[name]) for name, show in _ON_THE_TERMINAL.items() if name in known)
-        say("  ".join([f"step {step:,}", *shown]))
+        domains = (f"{name} {value:.4g}" for name, value in by_domain(known).items())
+        say("  ".join([f"step {step:,}", *shown, *domains]))
         scalars = [Summary.Value(tag=name, simple_value=value) for name, value in known.items()]
         self._board.add_event(Event(wall_time=time.time(), step=step, summary=Summary(value=scalars)))
 

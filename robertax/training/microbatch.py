@@ -53,5 +53,6 @@ def _activation_bytes(model: Model, length: int) -> float:
     shape, execution = model.architecture, model.execution
     scores = 2.5 * shape.heads * length if execution.attention.stores_scores else 0
     layer = 10 * shape.width + 2 * shape.mlp_width + scores
-    values = layer + shape.layers * (shape.width if execution.remat else layer) + shape.vocab_size / 2
+    logits = shape.vocab_size * (2 if shape.is_causal else 0.5)
+    values = layer + shape.layers * (shape.width if execution.remat else layer) + logits
     return values * (2 if execution.precision == "bfloat16" else 4)

@@ -15,10 +15,12 @@ from robertax.settings import Settings
 
 
 class RunFolder:
+    kind = "run"
+
     def __init__(self, path: Path):
         self.path, self.checkpoints = path, path / "checkpoints"
         self._manifest = read_manifest(path)
-        if self._manifest.get("kind") != "run":
+        if self._manifest.get("kind") != self.kind:
             require_unused(path)
 
     @property
@@ -27,7 +29,10 @@ class RunFolder:
 
     @property
     def architecture(self) -> Architecture:
-        return Architecture(**self._manifest["architecture"])
+        """As it was at step 0, before any ramp."""
+        fields: Json = self._manifest["architecture"]
+        tuples: Json = {name: tuple(value) for name, value in fields.items() if isinstance(value, list)}
+        return Architecture(**fields | tuples)
 
     @property
     def inputs(self) -> Json:
@@ -39,14 +44,18 @@ class RunFolder:
         return self._manifest.get("result")
 
     @property
+    def is_grown(self) -> bool:
+        return "grown" in self._manifest.get("inputs", {})
+
+    @property
     def has_begun(self) -> bool:
         """Until its first checkpoint a run has nothing to lose, and may start over as another."""
-        return bool(self.result or self.last_step())
+        return bool(self.result) or self.last_step() is not None
 
-    def last_step(self) -> int:
-        """Of the newest complete checkpoint, or 0. An unfinished one has a suffix."""
+    def last_step(self) -> int | None:
+        """Of the newest complete checkpoint. An unfinished one has a suffix."""
         names = [folder.name for folder in self.checkpoints.iterdir()] if self.checkpoints.exists() else []
-        return max((int(name) for name in names if name.isdecimal()), default=0)
+        return max((int(name) for name in names if name.isdecimal()), default=None)
 
     def require_same(self, settings: Settings, inputs: Json | None = None) -> None:
         """Refuse to go on as a different run."""
@@ -59,7 +68,7 @@ class RunFolder:
             if before[name] != now[name] and not field.metadata["free"]
         ]
         changes += [
-            f"different {name}" for name, value in (inputs or {}).items() if self.inputs[name] != value
+            f"different {name}" for name, value in (inputs or {}).items() if self.inputs.get(name) != value
         ]
         if changes:
             raise UserError(
@@ -85,6 +94,6 @@ class RunFolder:
     def finish(self, result: Json) -> None:
         self._record(result=result)
 
-    def _record(self, **entries: Json) -> None:
-        self._manifest |= {"kind": "run", **entries}
+    def _record(self, **entries: object) -> None:
+        self._manifest |= {"kind": self.kind, **entries}
         write_manifest(self.path, **self._manifest)

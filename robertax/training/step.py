@@ -5,6 +5,7 @@ once, each shard sums gradients over its own microbatches, and one reduction end
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import TypedDict
 
 import jax
@@ -14,12 +15,10 @@ from jax.sharding import PartitionSpec as P
 
 from robertax.models.model import Model
 from robertax.models.parameters import Params
-from robertax.objectives.masked_lm import Batch, Objective
+from robertax.objectives.language_model import Batch, Objective, Sums
 from robertax.optim.optimizer import State, guarded_update
 from robertax.parallel.mesh import ROW_AXES, AnyMesh
 from robertax.parallel.sharding import BATCH_SPEC, fsdp_axis, on_each_row_shard, sum_over
-
-Sums = tuple[jax.Array, jax.Array]  # A summed loss and its weight.
 
 
 class Outcome(TypedDict):
@@ -28,26 +27,55 @@ class Outcome(TypedDict):
     sound: jax.Array
 
 
-def training_step(
-    model: Model, objective: Objective, optimizer: optax.GradientTransformation, mesh: AnyMesh
-) -> Callable[[State, Batch, jax.Array], tuple[State, Outcome]]:
-    def sum_gradients(shards: Params, batch: Batch) -> tuple[Sums, Params]:
-        params = _gather(model, mesh, shards)
-        differentiate = jax.value_and_grad(lambda p, rows: objective(model.bind(p), rows), has_aux=True)
+class Past(TypedDict, total=False):
+    """What a lifelong baseline keeps of the model as it was before this stage."""
+
+    teacher: Params  # Handed to the objective.
+    anchor: Params  # Each weight is pulled back to it, as by a spring of this stiffness.
+    stiffness: Params
+
+
+def summed_gradients(
+    model: Model, objective: Objective, mesh: AnyMesh, each: Callable[[jax.Array], jax.Array] = jnp.asarray
+) -> Callable[..., tuple[Sums, Params]]:
+    """The objective, and `each` of its gradient, summed over microbatches and devices."""
+
+    def add_up(shards: Params, batch: Batch, ramp: jax.Array, teachers: list[Params]) -> tuple[Sums, Params]:
+        params, *teachers = (_gather(model, mesh, tree) for tree in (shards, *teachers))
+        differentiate = jax.value_and_grad(
+            lambda p, rows: objective(partial(model.bind(p), ramp=ramp), rows, *teachers), has_aux=True
+        )
 
         def add_microbatch(total: tuple[Sums, Params], rows: Batch) -> tuple[tuple[Sums, Params], None]:
-            return jax.tree.map(jnp.add, total, differentiate(params, rows)), None
+            sums, gradients = differentiate(params, rows)
+            gradients = {name: each(value.astype(jnp.float32)) for name, value in gradients.items()}
+            return jax.tree.map(jnp.add, total, (sums, gradients)), None
 
         zeros = jax.tree.map(lambda x: jnp.zeros(jnp.shape(x), jnp.float32), ((0, 0), params))
         (sums, gradients), _ = jax.lax.scan(add_microbatch, zeros, batch)
         return sum_over(sums, mesh, *ROW_AXES), _scatter(model, mesh, gradients)
 
-    specs = _fsdp_specs(model, mesh)
-    sharded = on_each_row_shard(sum_gradients, mesh, (specs, BATCH_SPEC), (P(), specs))
+    def sharded(params: Params, batch: Batch, ramp: jax.Array, *teachers: Params) -> tuple[Sums, Params]:
+        specs = _fsdp_specs(model, mesh)
+        inputs = (specs, BATCH_SPEC, P(), [specs] * len(teachers))
+        return on_each_row_shard(add_up, mesh, inputs, (P(), specs))(params, batch, ramp, list(teachers))
 
-    def step(state: State, batch: Batch, learning_rate: jax.Array) -> tuple[State, Outcome]:
-        (loss, weight), gradients = sharded(state["params"], batch)
+    return sharded
+
+
+def training_step(
+    model: Model, objective: Objective, optimizer: optax.GradientTransformation, mesh: AnyMesh
+) -> Callable[[State, Batch, jax.Array, jax.Array, Past], tuple[State, Outcome]]:
+    sum_gradients = summed_gradients(model, objective, mesh)
+
+    def step(
+        state: State, batch: Batch, learning_rate: jax.Array, ramp: jax.Array, past: Past
+    ) -> tuple[State, Outcome]:
+        params, teachers = state["params"], [past["teacher"]] if "teacher" in past else []
+        (loss, weight), gradients = sum_gradients(params, batch, ramp, *teachers)
         loss, gradients = jax.tree.map(lambda x: x / jnp.where(weight > 0, weight, 1), (loss, gradients))
+        for name, anchor in past.get("anchor", {}).items():
+            gradients[name] += past["stiffness"][name] * (params[name] - anchor)
         norm = optax.tree.norm(gradients)
         sound = jnp.isfinite(loss) & jnp.isfinite(norm)
         state = guarded_update(optimizer, state, gradients, learning_rate, sound)
@@ -56,13 +84,13 @@ def training_step(
     return step
 
 
-def scoring_step(model: Model, objective: Objective, mesh: AnyMesh) -> Callable[[Params, Batch], Sums]:
-    def score(shards: Params, batch: Batch) -> Sums:
-        bound = model.bind(_gather(model, mesh, shards))
-        losses, weights = jax.lax.map(lambda rows: objective(bound, rows), batch)
+def scoring_step(model: Model, objective: Objective, mesh: AnyMesh) -> Callable[..., Sums]:
+    def score(shards: Params, batch: Batch, ramp: jax.Array) -> Sums:
+        forward = partial(model.bind(_gather(model, mesh, shards)), ramp=ramp)
+        losses, weights = jax.lax.map(lambda rows: objective(forward, rows), batch)
         return sum_over((losses.sum(), weights.sum()), mesh, *ROW_AXES)
 
-    return on_each_row_shard(score, mesh, (_fsdp_specs(model, mesh), BATCH_SPEC), P())
+    return on_each_row_shard(score, mesh, (_fsdp_specs(model, mesh), BATCH_SPEC, P()), P())
 
 
 def _fsdp_specs(model: Model, mesh: AnyMesh) -> dict[str, P]:

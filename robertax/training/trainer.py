@@ -1,6 +1,6 @@
 """Lays a model out on a mesh, and compiles the step for it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -16,16 +16,16 @@ from robertax.kernels.attention import Kernel
 from robertax.kernels.choice import choose_attention
 from robertax.models.architecture import Architecture
 from robertax.models.model import Model
-from robertax.models.parameters import Params
 from robertax.models.transformer import Execution
-from robertax.objectives.masked_lm import Objective
-from robertax.optim.optimizer import State, make_optimizer
+from robertax.objectives.language_model import Batch, Objective
+from robertax.optim.optimizer import State
 from robertax.parallel.chips import chip_of
 from robertax.parallel.mesh import AnyMesh, row_shards
-from robertax.parallel.sharding import BATCH_SPEC, state_shardings
+from robertax.parallel.sharding import BATCH_SPEC
 from robertax.settings import Settings
 from robertax.training.microbatch import USABLE_MEMORY, microbatch_candidates
-from robertax.training.step import training_step
+from robertax.training.state import StateLayout
+from robertax.training.step import Outcome, Past, training_step
 
 
 def model_for_mesh(architecture: Architecture, settings: Settings, mesh: AnyMesh) -> Model:
@@ -33,15 +33,15 @@ def model_for_mesh(architecture: Architecture, settings: Settings, mesh: AnyMesh
     precision = chip.default_precision if train.precision == "auto" else train.precision
     kernel = Kernel()
     if train.attention == "auto":
-        head_size = architecture.width // architecture.heads
         kernel = choose_attention(
             chip,
             mesh,
             precision,
             settings.data.length,
-            head_size,
+            architecture.head_size,
             architecture.attention_dropout,
             train.remat,
+            architecture.is_causal,
         )
     axes = ", ".join(f"{name} {size}" for name, size in mesh.shape.items())
     say(f"Devices: {mesh.size} x {chip.kind} ({axes}), {precision}. Attention: {kernel.description}")
@@ -51,41 +51,54 @@ def model_for_mesh(architecture: Architecture, settings: Settings, mesh: AnyMesh
 class Trainer:
     """Nothing is compiled or allocated until it is asked for, so the mesh may be an abstract one."""
 
-    def __init__(self, model: Model, objective: Objective, settings: Settings, mesh: AnyMesh):
+    def __init__(
+        self, model: Model, objective: Objective, settings: Settings, mesh: AnyMesh, past: Past | None = None
+    ):
         self.model, self.objective, self.settings, self.mesh = model, objective, settings, mesh
+        self.past: Past = past or {}
         self.chip, self.shards = chip_of(mesh), row_shards(mesh)
         self._candidates = microbatch_candidates(
             settings.train, model, self.chip, self.shards, settings.data.length
         )
         self.microbatch = self._candidates[0]
-        self._optimizer = make_optimizer(settings.optimizer, model.records)
-        params = {
-            name: jax.ShapeDtypeStruct(record.shape, np.float32) for name, record in model.records.items()
-        }
-        shapes = {"params": params, "optimizer": jax.eval_shape(self._optimizer.init, params)}
-        self._shardings = state_shardings(shapes, model.records, mesh)
-        self.abstract_state = jax.tree.map(lambda x, s: x.update(sharding=s), shapes, self._shardings)
+        self.layout = StateLayout(model.architecture, settings.optimizer, mesh)
 
     @property
     def microbatches(self) -> int:
         return self.settings.train.batch_size // (self.shards * self.microbatch)
 
-    def new_state(self, params: Params) -> State:
-        params = jax.device_put(params, self._shardings["params"])
-        moments = jax.jit(self._optimizer.init, out_shardings=self._shardings["optimizer"])(params)
-        return {"params": params, "optimizer": moments}
-
-    def trace(self) -> jax.stages.Traced:
-        rows, whole = (self.microbatches, self.shards * self.microbatch), NamedSharding(self.mesh, P())
+    @property
+    def batch_shapes(self) -> dict[str, jax.ShapeDtypeStruct]:
+        rows = (self.microbatches, self.shards * self.microbatch)
         array = partial(jax.ShapeDtypeStruct, sharding=NamedSharding(self.mesh, BATCH_SPEC))
-        batch = {
+        return {
             "tokens": array((*rows, self.settings.data.length), np.int32),
             "lengths": array(rows, np.int32),
             "keys": array((*rows, 2), np.uint32),
-        }
-        step = training_step(self.model, self.objective, self._optimizer, self.mesh)
-        jitted = jax.jit(step, donate_argnums=0, out_shardings=(self._shardings, whole))
-        return jitted.trace(self.abstract_state, batch, jax.ShapeDtypeStruct((), np.float32, sharding=whole))
+        } | ({"replayed": array(rows, np.bool_)} if "teacher" in self.past else {})
+
+    def step_function(self, done: int = 0) -> Callable[..., tuple[State, Outcome]]:
+        """(state, batch, learning rate, ramp) -> the next state. Once the ramp is over, none of it runs."""
+        plain = ramping = self.compile()
+        if self.model.architecture.norm_weights and self.settings.ramp_left(done):
+            say("Compiling the step for the ramp")
+            ramping = self._compiled(ramping=True)
+
+        def step(state: State, batch: Batch, rate: float, ramp: float = 0.0) -> tuple[State, Outcome]:
+            return (ramping if ramp else plain)(state, batch, np.float32(rate), np.float32(ramp), self.past)
+
+        return step
+
+    def trace(self, ramping: bool = False) -> jax.stages.Traced:
+        model = self.model if ramping else Model(self.model.architecture.after_ramp(), self.model.execution)
+        whole = NamedSharding(self.mesh, P())
+        number = jax.ShapeDtypeStruct((), np.float32, sharding=whole)
+        step = training_step(model, self.objective, self.layout.optimizer, self.mesh)
+        jitted = jax.jit(step, donate_argnums=0, out_shardings=(self.layout.shardings, whole))
+        return jitted.trace(self.layout.abstract, self.batch_shapes, number, number, self.past)
+
+    def _compiled(self, ramping: bool = False) -> jax.stages.Compiled:
+        return self.trace(ramping).lower().compile(dict(self.model.execution.attention.compiler_options))
 
     def compile(self) -> jax.stages.Compiled:
         """The step, with the largest microbatch that fits."""
@@ -93,7 +106,7 @@ class Trainer:
             self.microbatch = microbatch
             say(f"Compiling the step: {self.microbatches} x {self.microbatch} rows on each device")
             try:
-                compiled = self.trace().lower().compile(dict(self.model.execution.attention.compiler_options))
+                compiled = self._compiled()
             except jax.errors.JaxRuntimeError as error:
                 if not _is_out_of_memory(error):
                     raise

@@ -5,16 +5,16 @@ import time
 from contextlib import closing
 
 import jax
-import numpy as np
 
 from data_pipeline.console import say
 from data_pipeline.folders import Json
 from data_pipeline.formats import RandomRows
+from data_pipeline.order import shuffled
 from data_pipeline.tokenizers import Vocabulary
 from robertax.hub.locate import open_tokenizer
 from robertax.models.architecture import Architecture
 from robertax.models.parameters import initial_params
-from robertax.objectives.masked_lm import MaskedLM
+from robertax.objectives.language_model import LanguageModelling
 from robertax.parallel.mesh import make_mesh
 from robertax.parallel.startup import start_devices
 from robertax.recipes import Overrides, Recipe, flatten, load_settings, override
@@ -38,9 +38,9 @@ def bench(config: Recipe, *, overrides: Overrides | None = None) -> Json:
     )
     architecture = Architecture.from_settings(settings, vocabulary)
     architecture.require_room(vocabulary, settings.data.length)
-    mesh = make_mesh(settings.mesh, architecture, start_devices())
+    mesh = make_mesh(settings.mesh, [architecture], start_devices())
     model = model_for_mesh(architecture, settings, mesh)
-    objective = MaskedLM(vocabulary, settings.masking.rate, dropout=True)
+    objective = LanguageModelling(vocabulary, architecture.is_causal, settings.masking.rate, training=True)
     trainer = Trainer(model, objective, settings, mesh)
     most = _MOST_MICROBATCHES.get(trainer.chip.platform, 2)
     if trainer.microbatches > most and "train.batch_size" not in flatten(overrides or {}):
@@ -49,16 +49,19 @@ def bench(config: Recipe, *, overrides: Overrides | None = None) -> Json:
         trainer = Trainer(model, objective, settings, mesh)
 
     began = time.perf_counter()
-    step = trainer.compile()
+    step = trainer.step_function()
     compile_seconds = time.perf_counter() - began
-    state = trainer.new_state(initial_params(model.records, settings.seed))
+    state = trainer.layout.new(initial_params(model.records, settings.seed))
     speeds: list[float] = []
-    steps, rows = 1, RandomRows(vocabulary, settings.data.length)
+    steps, rows = (
+        1,
+        shuffled(RandomRows(vocabulary, settings.data.length), settings.train.batch_size, settings.seed),
+    )
     with closing(feed(rows, trainer, 0)) as batches, trainer.explaining_out_of_memory():
         for _ in range(1 + TIMINGS):
             began, tokens = time.perf_counter(), 0
             for _, (batch, count) in zip(range(steps), batches, strict=False):
-                state, _ = step(state, batch, np.float32(1e-5))
+                state, _ = step(state, batch, 1e-5)
                 tokens += count
             jax.block_until_ready(state)
             seconds = time.perf_counter() - began

@@ -1,41 +1,62 @@
 """robertax export"""
 
-from dataclasses import asdict
+import shlex
 from pathlib import Path
 
+from data_pipeline.errors import UserError
 from data_pipeline.folders import Json, PathLike, build_once, local_path
 from robertax.hub.card import model_card
-from robertax.hub.roberta import export_model
-from robertax.recipes import flatten
-from robertax.workflows.models import open_model
-
-_ON_THE_CARD = (
-    "seed",
-    "data.length",
-    "data.format",
-    "masking.",
-    "train.steps",
-    "train.batch_size",
-    "optimizer.",
-)
+from robertax.hub.convert import export_model
+from robertax.workflows.models import SavedModel, open_model
 
 
-def export(model: PathLike, *, out: PathLike) -> Json:
-    """Write a folder that transformers loads: weights, config, tokenizer and model card."""
+def export(model: PathLike, *, out: PathLike, domain: str | None = None) -> Json:
+    """Write a folder that transformers loads: weights, config, tokenizer and model card.
+
+    With `domain`, the tokenizer inserts that domain's prompt.
+    """
     target, saved = local_path(out), open_model(model)
+    domain, architecture = saved.choose_domain(domain), saved.architecture
+    if architecture.norm_weights:
+        raise UserError(
+            f"{model} is in mid-ramp after growth, and transformers would compute something else. "
+            + _how_to_finish(saved, local_path(model))
+        )
 
     def write(folder: Path) -> Json:
-        export_model(folder, saved.architecture, saved.params, saved.tokenizer.vocabulary)
-        saved.tokenizer.save(folder, saved.architecture.max_length)
-        settings = flatten(asdict(saved.trained_with)) if saved.trained_with else {}
-        training = saved.outcome | {
-            name: value for name, value in settings.items() if name.startswith(_ON_THE_CARD)
-        }
-        parameters = sum(value.size for value in saved.params.values())
-        (folder / "README.md").write_text(
-            model_card(saved.architecture, parameters, training), encoding="utf-8"
+        export_model(folder, architecture, saved.params, saved.tokenizer.vocabulary, domain)
+        saved.tokenizer.save(
+            folder,
+            architecture.max_length,
+            framed=not architecture.is_causal,
+            prompts=architecture.prompts,
+            domain=domain,
         )
+        parameters = sum(value.size for value in saved.params.values())
+        card = model_card(architecture, parameters, saved.training, domain)
+        (folder / "README.md").write_text(card, encoding="utf-8")
         return {"parameters": parameters}
 
-    _, result = build_once(target, "export", {"model": saved.fingerprint}, write)
-    return {**result, "out": str(target)}
+    request = {"model": saved.fingerprint} | ({"domain": domain} if domain else {})
+    return {**build_once(target, "export", request, write)[1], "out": str(target)}
+
+
+def _how_to_finish(saved: SavedModel, folder: Path) -> str:
+    assert saved.run is not None
+    data = saved.run.settings.data
+    words = [
+        "robertax",
+        "pretrain",
+        "finish_ramp",
+        "--init",
+        str(folder),
+        "--data",
+        *(data.train or ["TEXT"]),
+    ]
+    words += ["--valid", *data.valid] if data.valid else []
+    words += ["--text-field", data.text_field] if data.text_field != "text" else []
+    words += ["--out", f"{folder.resolve() if folder.name in ('', '..') else folder}-ramped"]
+    command = shlex.join([*words, f"data.length={data.length}"])
+    if saved.step or saved.lifelong:
+        return f"Repeat the command that was training it, or export the result of: {command}"
+    return f"Any training finishes the ramp. Export the result of: {command}"

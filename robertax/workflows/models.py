@@ -2,22 +2,35 @@
 
 import zlib
 from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
 
 from data_pipeline.console import say
 from data_pipeline.errors import UserError
 from data_pipeline.folders import Json, PathLike, fingerprint, read_manifest
 from data_pipeline.tokenizers import Tokenizer
+from robertax.continual.folder import LifelongFolder
+from robertax.hub.convert import import_model
 from robertax.hub.locate import MODEL_FILES, locate
-from robertax.hub.roberta import import_model
 from robertax.models.architecture import Architecture
 from robertax.models.model import Model
 from robertax.models.parameters import Params
-from robertax.recipes import Overrides
+from robertax.optim.optimizer import State
+from robertax.recipes import Overrides, flatten
 from robertax.settings import Settings
-from robertax.training.checkpoints import restore_params
+from robertax.training.checkpoints import restore_params, restore_state
 from robertax.training.run_folder import RunFolder
+from robertax.training.state import StateLayout
 
-_SHAPE = ("layers", "width", "heads", "mlp_width", "vocab_size", "max_length")
+_SHAPE = ("family", "layers", "width", "heads", "mlp_width", "vocab_size", "max_length")
+_ON_THE_CARD = (
+    "seed",
+    "data.length",
+    "data.format",
+    "masking.",
+    "train.steps",
+    "train.batch_size",
+    "optimizer.",
+)
 
 
 @dataclass
@@ -25,8 +38,11 @@ class SavedModel:
     architecture: Architecture
     params: Params  # NumPy arrays.
     tokenizer: Tokenizer
-    trained_with: Settings | None = None
-    outcome: Json = field(default_factory=dict)
+    run: RunFolder | None = None
+    step: int = 0
+    training: Json = field(default_factory=dict)  # What a model card may say.
+    lifelong: LifelongFolder | None = None
+    domain: str | None = None  # Whose prompt an export applies.
     recorded_fingerprint: str | None = None  # Stands in for `params` when a run resumes.
 
     @property
@@ -34,7 +50,29 @@ class SavedModel:
         if self.recorded_fingerprint:
             return self.recorded_fingerprint
         weights = {name: zlib.crc32(value.data) for name, value in self.params.items()}
-        return fingerprint([weights, asdict(self.architecture), self.tokenizer.fingerprint])
+        model = self.architecture
+        return fingerprint(
+            [weights, model.numbers, self.tokenizer.fingerprint, *model.prompts, *model.norm_weights]
+        )
+
+    @property
+    def domains(self) -> list[str]:
+        learned = self.run.inputs.get("domains", []) if self.run else []
+        return list(dict.fromkeys([*learned, *self.architecture.prompts]))
+
+    def choose_domain(self, asked: str | None) -> str | None:
+        if asked is not None and asked not in self.domains:
+            known = (
+                f"it knows {', '.join(self.domains)}" if self.domains else "only a lifelong run has domains"
+            )
+            raise UserError(f"the model has no domain {asked}: {known}")
+        if not (asked or self.domain) and self.architecture.prompts:
+            say(f"Using no prompt. --domain chooses one of {', '.join(self.architecture.prompts)}")
+        return asked or self.domain
+
+    def state(self, layout: StateLayout) -> State:
+        """On the devices, with the optimizer's moments if this is a run."""
+        return restore_state(self.run, layout.abstract, self.step)[0] if self.run else layout.new(self.params)
 
     def shaping(self, settings: Settings, overrides: Overrides) -> Settings:
         """The settings with this model's shape, which replaces a recipe's and must agree with an override."""
@@ -48,22 +86,45 @@ class SavedModel:
 
 def open_model(name: PathLike) -> SavedModel:
     folder = locate(name, MODEL_FILES)
-    trained_with, outcome = None, {}
-    if read_manifest(folder).get("kind") == "run":
-        run = RunFolder(folder)
-        architecture, trained_with = run.architecture, run.settings
-        params, progress = restore_params(run, Model(architecture).records)
-        outcome = asdict(progress) | {"started from": "a model" if run.inputs["--init"] else "random weights"}
-        if run.result and run.result["step"] == progress.step:
-            outcome["validation loss (nats, 15% masking)"] = round(run.result["loss"], 4)
-        else:
-            say(f"{folder} has not finished: using step {progress.step:,} of {trained_with.train.steps:,}")
+    kind = read_manifest(folder).get("kind")
+    if kind == "lifelong":
+        lifelong = LifelongFolder(folder)
+        if not lifelong.has_begun:
+            raise UserError(f"{folder} has no checkpoint yet")
+        saved = replace(_open_run(lifelong.begun()[-1][1].path), lifelong=lifelong)
+        if not lifelong.result:
+            say(f"{folder} has stages left to run")
+    elif kind == "run":
+        saved = _open_run(folder)
     else:
-        architecture, params = import_model(folder)
-    tokenizer = Tokenizer.load(folder)
-    architecture.require_room(tokenizer.vocabulary, 0)
-    if architecture.pad_id != tokenizer.vocabulary.pad:
-        raise UserError(
-            f"{folder}: pad_token_id is {architecture.pad_id}, but <pad> is {tokenizer.vocabulary.pad}"
-        )
-    return SavedModel(architecture, params, tokenizer, trained_with, outcome)
+        architecture, params, domain = import_model(folder)
+        saved = SavedModel(architecture, params, Tokenizer.load(folder), domain=domain)
+    architecture, vocabulary = saved.architecture, saved.tokenizer.vocabulary
+    if architecture.is_causal:  # It has no use for the id, and GPT-2's config.json gives none.
+        saved.architecture = replace(architecture, pad_id=vocabulary.pad)
+    saved.architecture.require_room(vocabulary, 0)
+    if saved.architecture.pad_id != vocabulary.pad:
+        raise UserError(f"{folder}: pad_token_id is {architecture.pad_id}, but <pad> is {vocabulary.pad}")
+    return saved
+
+
+def _open_run(folder: Path) -> SavedModel:
+    run = RunFolder(folder)
+    settings, training = run.settings, {}
+    params, progress = restore_params(run, Model(run.architecture).records)
+    if progress.step:
+        training = asdict(progress) | {
+            "started from": "a model" if run.inputs["--init"] else "random weights"
+        }
+        if run.result and run.result["step"] == progress.step:
+            unit = "nats" if run.architecture.is_causal else "nats, 15% masking"
+            training[f"validation loss ({unit})"] = round(run.result["loss"], 4)
+        else:
+            say(f"{folder} has not finished: using step {progress.step:,} of {settings.train.steps:,}")
+        unused = ("masking.", "data.format") if run.architecture.is_causal else ()
+        flat = flatten(asdict(settings))
+        training |= {
+            key: flat[key] for key in flat if key.startswith(_ON_THE_CARD) and not key.startswith(unused)
+        }
+    architecture = run.architecture.after_ramp(settings.ramp_left(progress.step))
+    return SavedModel(architecture, params, Tokenizer.load(folder), run, progress.step, training)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from textwrap import shorten
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from data_pipeline.documents import is_unicode
@@ -20,29 +21,36 @@ from robertax.workflows.models import open_model
 _ROWS_AT_ONCE = 32
 
 
-def predict(model: PathLike, texts: str | Sequence[str], *, top: int = 5) -> Json:
-    """For each text, which holds one <mask>, the `top` likeliest tokens there, best first."""
+def predict(model: PathLike, texts: str | Sequence[str], *, top: int = 5, domain: str | None = None) -> Json:
+    """For each text, the `top` likeliest tokens, best first: at its one <mask>, or next for GPT-2."""
     texts = as_names(texts)
     if top < 1:
         raise UserError(f"--top must be at least 1, not {top}")
+    saved = open_model(model)
+    architecture, vocabulary = saved.architecture, saved.tokenizer.vocabulary
+    causal, longest = architecture.is_causal, architecture.max_length
     for number, text in enumerate(texts, 1):
         if not is_unicode(text):
             raise UserError(f"text {number} is not UTF-8")
-        if text.count(MASK) != 1:
+        if causal and (MASK in text or not text):
+            raise UserError(
+                f"text {number} must be some words without a {MASK}: GPT-2 predicts the next token"
+            )
+        if not causal and text.count(MASK) != 1:
             raise UserError(f"text {number}, {shorten(text, 50)!r}, must hold exactly one {MASK}")
-    saved = open_model(model)
-    vocabulary, longest = saved.tokenizer.vocabulary, saved.architecture.max_length
-    rows = [saved.tokenizer.encode(text) for text in texts]
+    rows = [saved.tokenizer.encode(text, framed=not causal) for text in texts]
+    if (prompt := architecture.prompt_id(saved.choose_domain(domain), vocabulary)) is not None:
+        for row in rows:
+            row.insert(architecture.prompt_column, prompt)
     for number, row in enumerate(rows, 1):
         if len(row) > longest:
             raise UserError(f"text {number} has {len(row):,} tokens, and the model takes at most {longest}")
-    transformer, params = Model(saved.architecture), jax.device_put(saved.params, start_devices()[0])
+    transformer, params = Model(architecture), jax.device_put(saved.params, start_devices()[0])
 
     @jax.jit
     def likeliest(params: Params, tokens: jax.Array, lengths: jax.Array) -> Sequence[jax.Array]:
-        logits = transformer.bind(params)(
-            tokens, lengths, (tokens == vocabulary.mask).argmax(1, keepdims=True)
-        )
+        places = lengths - 1 if causal else jnp.argmax(tokens == vocabulary.mask, axis=1)
+        logits = transformer.bind(params)(tokens, lengths, places[:, None])
         return jax.lax.top_k(jax.nn.softmax(logits)[:, : vocabulary.size], min(top, vocabulary.size))
 
     predictions: list[list[Json]] = [[] for _ in rows]

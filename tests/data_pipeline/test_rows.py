@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from data_pipeline.errors import UserError
 from data_pipeline.folders import build_once
-from data_pipeline.formats import FullSentences, RandomRows
+from data_pipeline.formats import RandomRows, cut_rows
 from data_pipeline.order import shuffle, training_batch
 from data_pipeline.split import Selection, split, whole
 from data_pipeline.store import Store, StoreWriter
@@ -29,7 +29,7 @@ def numbered_store(documents, hashes=None):
 
 
 def all_rows(selections, length):
-    rows = FullSentences(selections, NUMBERS, length)
+    rows = cut_rows(selections, NUMBERS, length, causal=False)
     tokens, lengths = rows.read(np.arange(len(rows)))
     assert all((row[size:] == NUMBERS.pad).all() for row, size in zip(tokens, lengths, strict=True))
     return [row[:size].tolist() for row, size in zip(tokens, lengths, strict=True)]

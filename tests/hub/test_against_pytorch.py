@@ -8,7 +8,7 @@ import pytest
 
 import robertax
 from data_pipeline.tokenizers import Tokenizer
-from robertax.hub.roberta import export_model, hub_name, swap_layout
+from robertax.hub.convert import export_model, from_hub_weights
 from robertax.models.architecture import Architecture
 from robertax.models.model import Model
 from robertax.objectives.masking import mask_tokens
@@ -132,8 +132,8 @@ def test_loss_gradients_and_five_adamw_steps_match(torch, transformers, tmp_path
     batches = [random_batch(np.random.default_rng(seed).integers(3, 33, 16), 32, seed) for seed in range(5)]
     export_model(tmp_path, trainer.model.architecture, params, VOCABULARY)
     theirs = load(transformers, tmp_path)
-    weights = {name: theirs.get_parameter(hub_name(name)) for name in records}
-    assert len(weights) == len(list(theirs.parameters()))
+    weights = dict(theirs.named_parameters())
+    assert len(weights) == len(records)
     groups = [
         {"params": [w for w in weights.values() if w.ndim == rank], "weight_decay": decay}
         for rank, decay in [(1, 0.0), (2, 0.1)]
@@ -141,7 +141,8 @@ def test_loss_gradients_and_five_adamw_steps_match(torch, transformers, tmp_path
     optimizer = torch.optim.AdamW(groups, lr=1e-3, betas=(0.9, 0.98), eps=1e-6)
 
     def in_our_layout(tensors):
-        return {name: swap_layout(x.detach().numpy().copy(), records[name]) for name, x in tensors.items()}
+        arrays = {name: x.detach().numpy().copy() for name, x in tensors.items()}
+        return from_hub_weights(trainer.model.architecture, arrays)
 
     losses, gradients = [], []
     for batch in batches:

@@ -22,27 +22,30 @@ H100 = Chip("gpu", "NVIDIA H100 80GB HBM3", 60 * 2**30, "9.0")
 V5E = Chip("tpu", "TPU v5 lite")
 
 
-def values_and_gradients(attend, length, dtype):
+def values_and_gradients(attend, length, dtype, causal=False):
     """At real tokens, in a full row, a padded one and an empty one."""
     lengths = np.array([length, 37, 0], np.int32)
     real = (np.arange(length) < lengths[:, None])[..., None, None]
     *inputs, cotangent = jnp.asarray(np.random.default_rng(0).normal(size=(4, 3, length, 2, 64)), dtype)
-    output, backward = jax.vjp(jax.jit(lambda *qkv: attend(*qkv, lengths, 0.0, None, 0)), *inputs)
+    output, backward = jax.vjp(jax.jit(lambda *qkv: attend(*qkv, lengths, 0.0, None, 0, causal)), *inputs)
     return output * real, *backward(cotangent * real)
 
 
-def test_the_reference_matches_jax_own_attention():
+@pytest.mark.parametrize("causal", [False, True])
+def test_the_reference_matches_jax_own_attention(causal):
     def theirs(query, key, value, lengths, *_):
-        return jax.nn.dot_product_attention(query, key, value, key_value_seq_lengths=lengths)
+        return jax.nn.dot_product_attention(
+            query, key, value, key_value_seq_lengths=lengths, is_causal=causal
+        )
 
-    found, expected = (values_and_gradients(f, 65, jnp.float32) for f in (xla_attention, theirs))
+    found, expected = (values_and_gradients(f, 65, jnp.float32, causal) for f in (xla_attention, theirs))
     assert relative_error(found, expected) < 1e-5
 
 
-@pytest.mark.parametrize("length", [128, 384, 512])
-def test_splash_matches_the_reference(length):
-    found = values_and_gradients(partial(splash.splash_attention, interpret=True), length, jnp.float32)
-    assert relative_error(found, values_and_gradients(xla_attention, length, jnp.float32)) < 1e-5
+@pytest.mark.parametrize(("length", "causal"), [(128, False), (384, False), (512, False), (384, True)])
+def test_splash_matches_the_reference(length, causal):
+    kernels = (partial(splash.splash_attention, interpret=True), xla_attention)
+    assert relative_error(*(values_and_gradients(f, length, jnp.float32, causal) for f in kernels)) < 1e-5
 
 
 def test_splash_stays_close_in_bfloat16():
@@ -90,7 +93,7 @@ def imitation_cudnn(fault=None):
     """Dropout from a constant seed and a hidden count of calls, one for each direction, as XLA keeps them."""
     calls = Counter()
 
-    def attend(query, key, value, lengths, rate, _, seed):
+    def attend(query, key, value, lengths, rate, _, seed, causal):
         def draw(direction):
             calls[seed, direction] += 2 if fault == "backward runs ahead" and direction == "backward" else 1
             count = 0 if fault == "count stands still" else calls[seed, direction]
@@ -101,7 +104,7 @@ def imitation_cudnn(fault=None):
             shape = jax.ShapeDtypeStruct((len(query), 2), np.uint32)
             keys = io_callback(partial(draw, direction), shape, ordered=True)
             return jax.vjp(
-                lambda *x: xla_attention(*x, n, 0 if fault == "no dropout" else rate, keys, 0), *qkv
+                lambda *x: xla_attention(*x, n, 0 if fault == "no dropout" else rate, keys, 0, causal), *qkv
             )
 
         function = jax.custom_vjp(lambda *arrays: compute("forward", *arrays)[0])
@@ -124,9 +127,12 @@ def imitation_cudnn(fault=None):
         ("backward runs ahead", "XLA.*gradient does not match"),
     ],
 )
-def test_cudnn_dropout_is_used_only_if_it_passes_its_trial(monkeypatch, fault, verdict):
+@pytest.mark.parametrize("causal", [False, True])
+def test_cudnn_dropout_is_used_only_if_it_passes_its_trial(monkeypatch, fault, verdict, causal):
     monkeypatch.setattr(cudnn, "cudnn_attention", imitation_cudnn(fault))
-    kernel = choice.choose_attention(H100, AbstractMesh((1, 1, 1), AXES), "bfloat16", 512, 64, 0.1)
+    kernel = choice.choose_attention(
+        H100, AbstractMesh((1, 1, 1), AXES), "bfloat16", 512, 64, 0.1, causal=causal
+    )
     assert re.match(verdict, kernel.description)
 
 
@@ -160,8 +166,10 @@ def test_with_remat_cudnn_runs_only_without_dropout(monkeypatch):
 
 
 @pytest.mark.gpu
-def test_a_step_with_cudnn_matches_one_in_float32_on_a_gpu():
-    settings, batch = {"model.width": 256, "data.length": 128}, random_batch([128, 90, 20, 0] * 4, 128)
+@pytest.mark.parametrize("family", ["roberta", "gpt2"])
+def test_a_step_with_cudnn_matches_one_in_float32_on_a_gpu(family):
+    settings = {"model.family": family, "model.width": 256, "data.length": 128}
+    batch = random_batch([128, 90, 20, 0] * 4, 128)
     fast, exact = make_trainer(settings), make_trainer(settings | {"train.precision": "float32"})
     assert fast.model.execution.attention.description == "cuDNN"
     params = initial_params(fast.model.records, 0)
@@ -171,13 +179,15 @@ def test_a_step_with_cudnn_matches_one_in_float32_on_a_gpu():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("length", [64, 128, 129, 512, 513])
-def test_cudnn_matches_the_reference_on_a_gpu(length):
+@pytest.mark.parametrize("causal", [False, True])
+def test_cudnn_matches_the_reference_on_a_gpu(length, causal):
     found, expected = (
-        values_and_gradients(f, length, jnp.bfloat16) for f in (cudnn.cudnn_attention, xla_attention)
+        values_and_gradients(f, length, jnp.bfloat16, causal) for f in (cudnn.cudnn_attention, xla_attention)
     )
     assert relative_error(found, expected) < 0.03
 
 
 @pytest.mark.gpu
-def test_cudnn_dropout_passes_its_trial_on_a_gpu():
-    assert cudnn.find_fault(cudnn.cudnn_attention, 0.1, cudnn.DROPOUT_COMPILER_OPTIONS) is None
+@pytest.mark.parametrize("causal", [False, True])
+def test_cudnn_dropout_passes_its_trial_on_a_gpu(causal):
+    assert cudnn.find_fault(cudnn.cudnn_attention, 0.1, cudnn.DROPOUT_COMPILER_OPTIONS, causal) is None

@@ -26,7 +26,7 @@ BASE = Architecture.from_settings(load_settings("roberta_base"), ROBERTA)
     ],
 )
 def test_roberta_base_lowers_for_256_v5e_chips(overrides, splash):
-    shape = mesh_shape(load_settings("roberta_base", overrides).mesh, BASE, 256)
+    shape = mesh_shape(load_settings("roberta_base", overrides).mesh, [BASE], 256)
     chip = AbstractDevice(device_kind="TPU v5 lite", num_cores=1, platform="tpu")
     mesh = AbstractMesh(shape, AXES, (AxisType.Auto,) * 3, abstract_device=chip)
     with jax.sharding.use_abstract_mesh(mesh):
@@ -65,7 +65,7 @@ def test_the_recipes_have_the_published_number_of_parameters(recipe, size):
     ],
 )
 def test_unset_mesh_axes_take_the_devices_that_are_left(given, devices, shape):
-    assert mesh_shape(MeshSettings(**given), BASE, devices) == shape
+    assert mesh_shape(MeshSettings(**given), [BASE], devices) == shape
 
 
 @pytest.mark.parametrize(
@@ -73,4 +73,4 @@ def test_unset_mesh_axes_take_the_devices_that_are_left(given, devices, shape):
 )
 def test_a_mesh_that_does_not_fit_is_refused(given, message):
     with pytest.raises(UserError, match=message):
-        mesh_shape(MeshSettings(**given), BASE, 8)
+        mesh_shape(MeshSettings(**given), [BASE], 8)

@@ -104,12 +104,12 @@ def test_a_step_that_is_not_finite_changes_nothing():
     params["layers.0.up.weight"] *= 1e38
     state, [outcome] = take_steps(trainer, params, [BATCH])
     assert not outcome["sound"]
-    jax.tree.map(np.testing.assert_array_equal, state, jax.device_get(trainer.new_state(params)))
+    jax.tree.map(np.testing.assert_array_equal, state, jax.device_get(trainer.layout.new(params)))
 
 
 def test_weights_and_moments_are_sharded_by_default():
     trainer = make_trainer(devices=8)
-    state = trainer.new_state(random_params(trainer.model.records))
+    state = trainer.layout.new(random_params(trainer.model.records))
     matrices = [x for x in jax.tree.leaves(state) if x.ndim == 2]
     assert len(matrices) == 3 * 10
     assert all(x.addressable_shards[0].data.size * 8 == x.size for x in matrices)

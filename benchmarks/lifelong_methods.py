@@ -1,0 +1,152 @@
+"""ELLE beside its baselines on five domains, at equal compute. Prints a table and draws a plot.
+
+    python benchmarks/lifelong_methods.py corpora/ --out runs/methods --jobs 10
+
+corpora/ has the folders wb, news, reviews, bio and cs, each with train.* and validation.* in it.
+Every method goes on from one model of the first domain, and gets the FLOPs that published ELLE spends on
+each later stage, recovery included. Repeat the command to resume it.
+"""
+
+import argparse
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from matplotlib.figure import Figure
+
+from data_pipeline.tokenizers import Vocabulary
+from robertax.continual.folder import LifelongFolder
+from robertax.continual.forgetting import history, stage_ends
+from robertax.continual.plot import plain_log_scale
+from robertax.continual.stages import plan_stages
+from robertax.models.architecture import Architecture
+from robertax.recipes import load_settings
+from robertax.training.run_folder import RunFolder
+
+RECIPE, DOMAINS = "lifelong_bert_small", ("wb", "news", "reviews", "bio", "cs")
+# The paper's recipe, cut down to minutes on one GPU.
+SETTINGS = {
+    "model.layers": 4,
+    "model.width": 256,
+    "growth.layers": 1,
+    "growth.width": 64,
+    "model.attention_dropout": 0,
+    "data.tokenizer_size": 8192,
+    "data.length": 128,
+    "train.batch_size": 256,
+    "train.steps": 600,
+    "lifelong.stage_lengths": "6,1",
+    "lifelong.memory_tokens": 500_000,
+    "optimizer.learning_rate": 1.5e-3,
+    "optimizer.clip_norm": 1,
+    "checkpoint.keep": 1,
+    "checkpoint.every_steps": 100_000,
+    "log.every_steps": 100,
+}
+PUBLISHED = {"growth.method": "elle"}
+# Each method's settings, and its share of the compute.
+METHODS = {
+    "naive": ({"lifelong.method": "naive"}, 1),
+    "ewc": ({"lifelong.method": "ewc"}, 1),
+    "mas": ({"lifelong.method": "mas"}, 1),
+    "replay": ({"lifelong.method": "replay"}, 1),
+    "distill": ({"lifelong.method": "distill"}, 1),
+    "published-elle": (PUBLISHED, 1),
+    "robertax": ({}, 1),
+    "robertax-half": ({}, 0.5),
+}
+
+
+def robertax(log: Path, *words: object, settings: dict | None = None) -> None:
+    command = [sys.executable, "-m", "robertax", *map(str, words)]
+    command += [f"{key}={value}" for key, value in (settings or {}).items()]
+    sharing = os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+    with log.with_suffix(".log").open("a") as file:
+        if subprocess.run(command, stdout=file, stderr=file, env=sharing, check=False).returncode:
+            raise SystemExit(f"failed: see {file.name}")
+
+
+def stage_costs(overrides: dict) -> list[float]:
+    """The FLOPs of each stage, the first included, for each token of a batch."""
+    settings = load_settings(RECIPE, overrides)
+    vocabulary = Vocabulary(settings.new_vocabulary_size)
+    return [
+        (stage.settings.train.steps + stage.recovery_steps)
+        * stage.growth.after.training_flops(settings.data.length, settings.masking.rate)
+        for stage in plan_stages(settings, Architecture.from_settings(settings, vocabulary), vocabulary, [], DOMAINS)
+    ]
+
+
+def with_equal_compute(common: dict, own: dict, share: float) -> dict:
+    """The first stage is shared, so a smaller `share` of the whole comes out of the later ones."""
+    budget = stage_costs(common | PUBLISHED)
+    later = (share * sum(budget) - budget[0]) / sum(budget[1:])
+    costs = stage_costs(common | own | {"lifelong.stage_lengths": 1})
+    lengths = [round(later * allowed / cost, 4) for allowed, cost in zip(budget, costs, strict=True)]
+    every = round(float(common["train.steps"]) * lengths[1] / 4) + 1
+    return common | {"lifelong.stage_lengths": ",".join(map(str, lengths)), "validation.every_steps": every} | own
+
+
+def report(out: Path, names: list[str]) -> None:
+    first = RunFolder(out / "first")
+    cost = first.architecture.training_flops(first.settings.data.length, first.settings.masking.rate)
+    spent = cost * first.result["tokens"]
+    figure = Figure(figsize=(10, 4.2), layout="constrained")
+    left, right = figure.subplots(1, 2, sharex=True)
+    print(f"| Method | Shape | PFLOP | {' | '.join(DOMAINS)} | AP | AP+ |\n{'|---' * (5 + len(DOMAINS))}|")
+    for name in names:
+        ends = stage_ends(history(LifelongFolder(out / name)))
+        compute, last = [(spent + end.flops) / 1e15 for end in ends], ends[-1]
+        values = [*last.perplexities.values(), last.average_perplexity, last.average_increased_perplexity]
+        cells = " | ".join(f"{value:.2f}" for value in values)
+        print(f"| {name} | {last.layers} x {last.width} | {compute[-1]:.1f} | {cells} |")
+        left.plot(compute, [end.average_perplexity for end in ends], "o-", label=name)
+        right.plot(compute, [end.average_increased_perplexity for end in ends], "o-")
+    plain_log_scale(left)
+    right.set_yscale("symlog", linthresh=2)
+    right.yaxis.set_major_formatter("{x:g}")
+    left.set(xlabel="PFLOP", ylabel="Average perplexity (AP)")
+    right.set(xlabel="PFLOP", ylabel="Forgetting (AP+)")
+    figure.suptitle(f"After {', '.join(DOMAINS[1:])}; lower is better")
+    figure.legend(loc="outside right center", frameon=False)
+    figure.savefig(out / "methods.png", dpi=100)
+
+
+def compare(corpora: Path, out: Path, jobs: int, common: dict, methods: dict) -> None:
+    out.mkdir(parents=True, exist_ok=True)
+    settings, bpe = load_settings(RECIPE, common), out / "tokenizer"
+    texts = {(name, part): corpora / name / f"{part}.*" for name in DOMAINS for part in ("train", "validation")}
+    stores = {key: out / "-".join(key) for key in texts}
+    training = [texts[name, "train"] for name in DOMAINS]
+    robertax(bpe, "tokenizer", *training, "--vocab-size", settings.new_vocabulary_size, "--out", bpe)
+
+    def prepare(key: tuple[str, str]) -> None:
+        robertax(bpe, "prepare", texts[key], "--tokenizer", bpe, "--out", stores[key])
+
+    def learn(name: str) -> None:
+        words = ["--init", out / "first", "--out", out / name]
+        for domain in DOMAINS:
+            words += ["--known" if domain == DOMAINS[0] else "--domain", f"{domain}={stores[domain, 'train']}"]
+            words += ["--valid", f"{domain}={stores[domain, 'validation']}"]
+        robertax(out / name, "lifelong", RECIPE, *words, settings=with_equal_compute(common, *methods[name]))
+
+    with ThreadPoolExecutor(jobs) as pool:
+        list(pool.map(prepare, texts))
+        data = ["--data", stores[DOMAINS[0], "train"], "--valid", stores[DOMAINS[0], "validation"]]
+        steps = {"train.steps": round(settings.train.steps * settings.lifelong.stage_lengths[0])}
+        robertax(out / "first", "pretrain", RECIPE, *data, "--out", out / "first", settings=common | steps)
+        list(pool.map(learn, methods))
+    report(out, list(methods))
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("corpora", type=Path)
+    parser.add_argument("overrides", nargs="*", metavar="key=value")
+    parser.add_argument("--out", type=Path, required=True)
+    parser.add_argument("--jobs", type=int, default=1, help="runs that share the device at once")
+    options = parser.parse_intermixed_args()
+    overrides = dict(word.split("=", 1) for word in options.overrides)
+    compare(options.corpora, options.out, options.jobs, SETTINGS | overrides, METHODS)

@@ -1,0 +1,1 @@
+"""Lifelong pretraining: stages, replay memory, baselines, and the measures of forgetting."""

@@ -1,0 +1,75 @@
+"""The baselines that hold a model near its former self: EWC, MAS and logit distillation."""
+
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from data_pipeline.formats import Rows
+from data_pipeline.order import training_batch
+from robertax.models.model import Model
+from robertax.models.parameters import Params
+from robertax.models.transformer import Forward
+from robertax.objectives.language_model import Batch, LanguageModelling, Sums, cross_entropy, sum_where
+from robertax.parallel.mesh import AnyMesh, row_shards
+from robertax.training.feed import to_devices
+from robertax.training.step import summed_gradients
+
+STRENGTHS = {"ewc": 100.0, "mas": 1.0, "distill": 1.0}
+IMPORTANCE_ROWS = 256
+
+
+@dataclass(frozen=True)
+class Distilling:
+    """The usual loss and, on replayed rows, the KL divergence from the previous stage's predictions."""
+
+    plain: LanguageModelling
+    teacher: Model
+    strength: float
+
+    def __call__(self, model: Forward, batch: Batch, teacher_params: Params) -> Sums:
+        teacher = self.teacher.bind(teacher_params)
+        logits, targets, used = self.plain.predict(model, batch)
+        # Without the keys, so without dropout.
+        former = self.plain.predict(lambda *inputs: teacher(*inputs[:3]), batch)[0]
+        found, wanted = (jax.nn.log_softmax(x.astype(jnp.float32)) for x in (logits, former))
+        divergence = sum_where(used & batch["replayed"][:, None], (jnp.exp(wanted) * (wanted - found)).sum(1))
+        loss, weight = sum_where(used, cross_entropy(logits, targets))
+        return loss + self.strength * divergence[0], weight
+
+
+def importance(
+    method: str,
+    model: Model,
+    objective: LanguageModelling,
+    params: Params,
+    rows: Rows,
+    mesh: AnyMesh,
+    seed: int,
+) -> Params:
+    """How much each weight matters to `rows`, for each predicted token, from the gradients of single rows.
+
+    EWC squares the loss's gradient: the empirical Fisher. MAS takes the size of the gradient of the
+    mean squared logit.
+    """
+
+    def squared_logits(forward: Forward, batch: Batch) -> Sums:
+        logits, _, used = objective.predict(forward, batch)
+        return sum_where(used, jnp.square(logits[:, : objective.vocabulary.size].astype(jnp.float32)).mean(1))
+
+    add_up = (
+        summed_gradients(model, objective, mesh, jnp.square)
+        if method == "ewc"
+        else summed_gradients(model, squared_logits, mesh, jnp.abs)
+    )
+
+    @jax.jit
+    def average(params: Params, batch: Batch) -> Params:
+        (_, tokens), sums = add_up(params, batch, np.float32(1))
+        return jax.tree.map(lambda total: total / tokens, sums)
+
+    rounds = -(-IMPORTANCE_ROWS // row_shards(mesh))
+    batch = training_batch(rows, seed, 0, rounds * row_shards(mesh))
+    batch["lengths"][IMPORTANCE_ROWS:] = 0
+    return average(params, to_devices(batch, rounds, mesh))

@@ -1,0 +1,74 @@
+"""ELLE's two measures, at every validation of a lifelong run."""
+
+import csv
+import statistics
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from robertax.continual.folder import LifelongFolder
+from robertax.training.metrics import by_domain, read_records
+
+
+@dataclass(frozen=True)
+class Point:
+    stage: int
+    domain: str  # The one that the stage brings.
+    recovery: bool
+    layers: int
+    width: int
+    step: int  # This and the FLOPs count from the start of the first stage, recoveries included.
+    flops: float
+    average_perplexity: float
+    average_increased_perplexity: float | None
+    perplexities: dict[str, float]
+
+
+def average_perplexity(now: Mapping[str, float]) -> float:
+    return statistics.geometric_mean(now.values())
+
+
+def average_increased_perplexity(now: Mapping[str, float], when_learned: Mapping[str, float]) -> float | None:
+    """Over the earlier domains: how far each has risen since its own stage ended."""
+    return statistics.fmean(now[name] - then for name, then in when_learned.items()) if when_learned else None
+
+
+def history(folder: LifelongFolder) -> list[Point]:
+    """Of the stages that have finished."""
+    points, steps, flops = [], 0, 0.0
+    when_learned = dict((folder.start.result or {}).get("perplexities", {}))
+    for number, domain in enumerate(folder.domains, 1):
+        recovery, stage = folder.recovery(number, domain), folder.stage(number, domain)
+        if not stage.result:
+            break
+        for run in (recovery, stage):
+            if not run.result:
+                continue
+            model, settings = run.architecture, run.settings
+            cost = model.training_flops(settings.data.length, settings.masking.rate)
+            for record in read_records(run.path):
+                if (now := by_domain(record)) and None not in now.values():
+                    place = (steps + record["step"], flops + cost * record.get("tokens", 0))
+                    measures = (average_perplexity(now), average_increased_perplexity(now, when_learned))
+                    points.append(
+                        Point(
+                            number, domain, run is recovery, model.layers, model.width, *place, *measures, now
+                        )
+                    )
+            steps, flops = steps + run.result["step"], flops + cost * run.result["tokens"]
+        when_learned[domain] = stage.result["perplexities"][domain]
+    return points
+
+
+def stage_ends(points: Sequence[Point]) -> list[Point]:
+    return list({point.stage: point for point in points}.values())
+
+
+def write_table(path: Path, points: Sequence[Point]) -> None:
+    rows = [asdict(point) for point in points]
+    for row in rows:
+        row |= {f"perplexity/{name}": value for name, value in row.pop("perplexities").items()}
+    with path.open("w", newline="", encoding="utf-8") as file:
+        writer = csv.DictWriter(file, list(rows[-1]))
+        writer.writeheader()
+        writer.writerows(rows)

@@ -1,0 +1,132 @@
+"""Reads and writes transformers' config.json and model.safetensors."""
+
+import re
+from collections import defaultdict
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import safetensors
+from safetensors.numpy import load_file, save
+
+from data_pipeline.errors import UserError
+from data_pipeline.folders import Json, read_json, write_json
+from data_pipeline.tokenizers import Vocabulary
+from robertax.hub.families import FAMILIES, HubFamily
+from robertax.models.architecture import Architecture
+from robertax.models.model import Model
+from robertax.models.parameters import INIT_SCALE, Params, Record, Records
+
+# Our own entries in config.json, which transformers keeps and ignores.
+_PROMPTS, _DOMAIN = "robertax_prompts", "robertax_domain"
+
+
+def import_model(folder: Path) -> tuple[Architecture, Params, str | None]:
+    """The last is the domain whose prompt the folder's tokenizer applies."""
+    architecture, domain = _read_config(folder / "config.json")
+    weights = _read_weights(folder, FAMILIES[architecture.family])
+    try:
+        return architecture, from_hub_weights(architecture, weights), domain
+    except UserError as error:
+        raise UserError(f"{folder} {error}") from None
+
+
+def export_model(
+    folder: Path,
+    architecture: Architecture,
+    params: Params,
+    vocabulary: Vocabulary,
+    domain: str | None = None,
+) -> None:
+    ours = {_PROMPTS: architecture.prompts, _DOMAIN: domain} if architecture.prompts else {}
+    write_json(folder / "config.json", hub_config(architecture, vocabulary) | ours)
+    weights = to_hub_weights(architecture, params)
+    (folder / "model.safetensors").write_bytes(save(weights, metadata={"format": "pt"}))
+
+
+def hub_config(architecture: Architecture, vocabulary: Vocabulary) -> Json:
+    family = FAMILIES[architecture.family]
+    config = {theirs: getattr(architecture, ours) for ours, theirs in family.config_names.items()}
+    # Theirs counts the rows before the first position too.
+    config[family.config_names["max_length"]] += architecture.first_position
+    if architecture.family == "gpt2":
+        config |= {"embd_pdrop": architecture.dropout, "pad_token_id": vocabulary.pad}
+    kind = {"architectures": [family.model_class], "model_type": architecture.family}
+    framing = {"bos_token_id": vocabulary.start, "eos_token_id": vocabulary.end}
+    return {**kind, "initializer_range": INIT_SCALE, **config, **framing, **family.fixed_config}
+
+
+def to_hub_weights(architecture: Architecture, params: Params) -> dict[str, np.ndarray]:
+    family = FAMILIES[architecture.family]
+    return {
+        theirs: _swap_layout(np.concatenate([params[name] for name in parts], axis=-1), parts, family)
+        for theirs, parts in _layout(architecture).items()
+    }
+
+
+def from_hub_weights(architecture: Architecture, weights: dict[str, np.ndarray]) -> Params:
+    family, layout = FAMILIES[architecture.family], _layout(architecture)
+    params: Params = {}
+    if strays := [name for name in weights if name not in layout and not re.fullmatch(family.unused, name)]:
+        raise UserError(f"has weights that {family.title} has no place for, such as {strays[0]}")
+    for theirs, parts in layout.items():
+        if theirs not in weights:
+            raise UserError(f"has no weight {theirs}: a {family.model_class} with its head is needed")
+        values = np.array_split(_swap_layout(weights[theirs], parts, family), len(parts), axis=-1)
+        if [value.shape for value in values] != [record.shape for record in parts.values()]:
+            raise UserError(f"has {theirs} of shape {weights[theirs].shape}, which config.json contradicts")
+        params |= dict(zip(parts, map(np.ascontiguousarray, values), strict=True))
+    return params
+
+
+def _layout(architecture: Architecture) -> dict[str, Records]:
+    """The parameters in each of their weights."""
+    family, records = FAMILIES[architecture.family], Model(architecture).records
+    layout: dict[str, dict[str, Record]] = defaultdict(dict)
+    for name in sorted(records, key=family.name_of):
+        layout[family.name_of(name)[0]][name] = records[name]
+    return dict(layout)
+
+
+def _swap_layout(value: np.ndarray, parts: Records, family: HubFamily) -> np.ndarray:
+    """Ours to PyTorch's, or back."""
+    turned = family.outputs_first and any(record.kind == "matrix" for record in parts.values())
+    return np.ascontiguousarray(value.T if turned else value, np.float32)
+
+
+def _read_config(path: Path) -> tuple[Architecture, str | None]:
+    if not path.is_file():
+        raise UserError(f"{path.parent} is neither a run nor a Hugging Face model: it has no config.json")
+    config = read_json(path)
+    if (kind := config.get("model_type")) not in FAMILIES:
+        raise UserError(f"{path}: model_type is {kind!r}, and only {' and '.join(FAMILIES)} are supported")
+    family = FAMILIES[kind]
+    for key, needed in family.fixed_config.items():
+        if config.get(key, needed) != needed:
+            raise UserError(f"{path}: {key} is {config[key]!r}, and only {needed!r} is supported")
+    config["n_inner"] = config.get("n_inner") or 4 * config.get("n_embd", 0)  # GPT-2's default.
+    if missing := [key for key in family.config_names.values() if config.get(key) is None]:
+        raise UserError(f"{path} lacks {', '.join(missing)}")
+    numbers = {ours: config[theirs] for ours, theirs in family.config_names.items()}
+    read = Architecture(**numbers, family=config["model_type"], prompts=tuple(config.get(_PROMPTS, ())))
+    return replace(read, max_length=read.max_length - read.first_position), config.get(_DOMAIN)
+
+
+def _read_weights(folder: Path, family: HubFamily) -> dict[str, np.ndarray]:
+    files = list(folder.glob("model.safetensors")) or sorted(folder.glob("model-*.safetensors"))
+    if not files:
+        raise UserError(f"{folder} has no model.safetensors: save the model again with transformers")
+    weights: dict[str, np.ndarray] = {}
+    for file in files:
+        try:
+            weights |= load_file(file)
+        except safetensors.SafetensorError as error:
+            raise UserError(f"{file} is damaged or incomplete ({error})") from None
+    if not any(name.startswith(family.optional_prefix) for name in weights):
+        weights = {family.optional_prefix + name: value for name, value in weights.items()}
+    for copy, source in family.tied.items():
+        if copy in weights and not np.array_equal(
+            weights.setdefault(source, weights[copy]), weights.pop(copy)
+        ):
+            raise UserError(f"{folder}: {copy} differs from {source}, and only tied weights are supported")
+    return weights

@@ -1,0 +1,36 @@
+"""The shapes of a model's weights and moments, and where on a mesh they lie."""
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from robertax.growth import Growth, grow_optimizer_state, grow_params
+from robertax.models.architecture import Architecture
+from robertax.models.model import Model
+from robertax.models.parameters import Params
+from robertax.optim.optimizer import State, make_optimizer
+from robertax.parallel.mesh import AnyMesh
+from robertax.parallel.sharding import state_shardings
+from robertax.settings import OptimizerSettings
+
+
+class StateLayout:
+    def __init__(self, architecture: Architecture, settings: OptimizerSettings, mesh: AnyMesh):
+        records = Model(architecture).records
+        self._mesh, self.optimizer = mesh, make_optimizer(settings, records)
+        params = {name: jax.ShapeDtypeStruct(record.shape, np.float32) for name, record in records.items()}
+        shapes = {"params": params, "optimizer": jax.eval_shape(self.optimizer.init, params)}
+        self.shardings = state_shardings(shapes, records, mesh)
+        self.abstract = jax.tree.map(lambda x, s: x.update(sharding=s), shapes, self.shardings)
+
+    def new(self, params: Params) -> State:
+        params = jax.device_put(params, self.shardings["params"])
+        moments = jax.jit(self.optimizer.init, out_shardings=self.shardings["optimizer"])(params)
+        return {"params": params, "optimizer": moments}
+
+    def grown(self, smaller: State, growth: Growth, carry_moments: bool) -> State:
+        assert isinstance(self._mesh, Mesh)
+        state = self.new(grow_params(smaller["params"], growth, self._mesh))
+        if carry_moments:
+            state["optimizer"] = grow_optimizer_state(smaller["optimizer"], growth, state["optimizer"])
+        return state

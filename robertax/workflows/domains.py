@@ -1,0 +1,131 @@
+"""Opens what `lifelong` is given as NAME=DATA, and fills each domain's folder in the run."""
+
+import re
+import shutil
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeAlias
+
+import numpy as np
+
+from data_pipeline.console import say
+from data_pipeline.errors import UserError
+from data_pipeline.folders import Json, build_once, read_manifest
+from data_pipeline.formats import Rows, cut_rows
+from data_pipeline.split import hashes_of, split
+from data_pipeline.tokenizers import Tokenizer
+from robertax.continual.folder import LifelongFolder
+from robertax.continual.memory import write_domain
+from robertax.recipes import as_names
+from robertax.settings import Settings
+from robertax.workflows.data import Data, Paths
+
+# {name: data}, or "name=data" for each.
+Named: TypeAlias = Mapping[str, Paths] | Iterable[str]
+
+# A name becomes a folder, a token and a column of a table.
+_NAME = re.compile(r"[^\W_][\w-]{0,39}")
+_SCORED = "validation_hashes.npy"
+
+
+@dataclass
+class Domain:
+    name: str
+    paths: tuple[str, ...]
+    valid_paths: tuple[str, ...]
+    text: tuple[Data, Data] | None = None  # For training and for validation. None until it is opened.
+
+    def open(self, text_field: str) -> None:
+        self.text = Data(self.paths, text_field), Data(self.valid_paths, text_field)
+
+
+def name_domains(
+    known: Named | None, domains: Named, valid: Named | None
+) -> tuple[list[Domain], list[Domain]]:
+    given = [_pairs("--known", known), _pairs("--domain", domains)]
+    names, valid_pairs = [name for pairs in given for name, _ in pairs], _pairs("--valid", valid)
+    if not given[1]:
+        raise UserError("there is nothing to train on: pass --domain NAME=DATA")
+    folded = [name.casefold() for name in names]  # Some disks do not tell cases apart.
+    if twice := [name for name in names if folded.count(name.casefold()) > 1]:
+        raise UserError(f"the domain {twice[-1]} is named twice: give it one folder or glob, or another name")
+    if strays := [name for name, _ in valid_pairs if name not in names]:
+        raise UserError(f"--valid {strays[0]}=... names no domain: there are {', '.join(names)}")
+
+    def domain(name: str, paths: tuple[str, ...]) -> Domain:
+        return Domain(name, paths, tuple(path for key, some in valid_pairs if key == name for path in some))
+
+    return [domain(*pair) for pair in given[0]], [domain(*pair) for pair in given[1]]
+
+
+def _pairs(option: str, given: Named | None) -> list[tuple[str, tuple[str, ...]]]:
+    words = given.items() if isinstance(given, Mapping) else (w.partition("=")[::2] for w in as_names(given))
+    pairs = [(str(name), as_names(paths or None)) for name, paths in words]
+    for name, paths in pairs:
+        if not paths:
+            raise UserError(f"{option} {name} must be NAME=DATA, such as {option} news=corpora/news")
+        if not _NAME.fullmatch(name):
+            raise UserError(f"{option} {name}=...: a name is at most 40 letters, digits, - and _")
+    return pairs
+
+
+def prepare_domain(
+    domain: Domain, earlier: Iterable[str], run: LifelongFolder, tokenizer: Tokenizer, settings: Settings
+) -> Rows:
+    """Its training rows, which leave room for a prompt. They hold no document that an `earlier` one scores."""
+    assert domain.text is not None
+    say(f"Domain {domain.name}")
+    folder, vocabulary, length = run.rows_of(domain.name), tokenizer.vocabulary, settings.data.length - 1
+    stores, valid_stores = (text.stores(tokenizer) for text in domain.text)
+    scored = {name: np.load(run.rows_of(name) / _SCORED) for name in earlier}
+    try:
+        training, validation = split(stores, valid_stores, list(scored.values()))
+    except UserError as error:
+        raise UserError(f"domain {domain.name}: {error}") from None
+    causal = settings.model.family == "gpt2"
+    rows, validation_rows = (cut_rows(part, vocabulary, length, causal) for part in (training, validation))
+    memory = 0 if settings.lifelong.method == "naive" else settings.lifelong.memory_tokens
+    request = {
+        "text": _fingerprints(domain, tokenizer),
+        "documents": [int(chosen.sum()) for _, chosen in training],
+        "rows": [length, causal, memory, settings.seed],
+    }
+
+    def write(draft: Path) -> Json:
+        np.save(draft / _SCORED, hashes_of(validation))
+        summary = write_domain(draft, rows, validation_rows, vocabulary, memory, settings.seed)
+        return summary | {"paths": [domain.paths, domain.valid_paths]}
+
+    if read_manifest(folder).get("request", request) != request:
+        if domain.name in run.begun_domains:
+            raise _different_text(domain, run)
+        shutil.rmtree(folder)
+    build_once(folder, "domain", request, write)
+    return rows
+
+
+def check_finished(domain: Domain, run: LifelongFolder, tokenizer: Tokenizer, text_field: str) -> None:
+    """Its text is needed no more, and may be gone. But other text under its name would be silently ignored."""
+    manifest = read_manifest(run.rows_of(domain.name))
+    if not manifest:
+        raise UserError(f"{run.rows_of(domain.name)} is missing: restore it from a copy of the run")
+    if manifest["result"]["paths"] == [list(domain.paths), list(domain.valid_paths)]:
+        return
+    try:
+        domain.open(text_field)
+    except UserError:
+        return
+    if _fingerprints(domain, tokenizer) != manifest["request"]["text"]:
+        raise _different_text(domain, run)
+
+
+def _fingerprints(domain: Domain, tokenizer: Tokenizer) -> list[list[str]]:
+    return [[store.fingerprint for store in text.stores(tokenizer)] for text in domain.text or ()]
+
+
+def _different_text(domain: Domain, run: LifelongFolder) -> UserError:
+    return UserError(
+        f"{run.path} was started with different text for {domain.name}: "
+        "repeat its command, and add new text as a --domain with a new name"
+    )

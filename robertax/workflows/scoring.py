@@ -1,0 +1,74 @@
+"""Scores a saved model outside of training, for `evaluate` and `grow`."""
+
+from dataclasses import replace
+
+from jax.sharding import Mesh
+
+from data_pipeline.console import say
+from data_pipeline.folders import Json
+from data_pipeline.formats import Rows, cut_rows
+from data_pipeline.split import Selection
+from data_pipeline.tokenizers import Vocabulary
+from robertax.continual.memory import StoredRows, with_prompt
+from robertax.models.architecture import Architecture
+from robertax.models.parameters import Params
+from robertax.parallel.chips import chip_of
+from robertax.recipes import Overrides, override
+from robertax.settings import Settings
+from robertax.training.microbatch import useful_rows
+from robertax.training.trainer import model_for_mesh
+from robertax.training.validation import Validator, final_score
+from robertax.workflows.models import SavedModel
+
+_EFFECTIVE = (
+    "data.length",
+    "data.text_field",
+    "validation.max_rows",
+    "mesh.",
+    "train.microbatch_size",
+    "train.precision",
+    "train.attention",
+)
+
+
+def scoring_settings(saved: SavedModel, overrides: Overrides, also_used: tuple[str, ...] = ()) -> Settings:
+    """A run is scored as it scored itself, but on this machine's mesh."""
+    trained = (
+        saved.run.settings
+        if saved.run
+        else override(Settings(), {"data.length": saved.architecture.max_length})
+    )
+    settings = saved.shaping(override(Settings(data=trained.data), overrides), overrides)
+    saved.architecture.require_room(saved.tokenizer.vocabulary, settings.data.length)
+    if idle := [name for name in overrides if not name.startswith(_EFFECTIVE + also_used)]:
+        say(f"No effect here: {', '.join(idle)}")
+    return settings
+
+
+def rows_of_text(saved: SavedModel, text: list[Selection], length: int, domain: str | None) -> Rows:
+    model, vocabulary = saved.architecture, saved.tokenizer.vocabulary
+    if domain is None:
+        return cut_rows(text, vocabulary, length, model.is_causal)
+    return with_prompt(cut_rows(text, vocabulary, length - 1, model.is_causal), domain, model, vocabulary)
+
+
+def kept_rows(saved: SavedModel, domain: str | None) -> Rows | None:
+    """The validation rows of a domain, if the model is a lifelong run that has them."""
+    if not saved.lifelong or domain is None or domain not in saved.lifelong.begun_domains:
+        return None
+    rows = StoredRows(saved.lifelong.rows_of(domain), "validation")
+    return with_prompt(rows, domain, saved.architecture, saved.tokenizer.vocabulary)
+
+
+def score(
+    architecture: Architecture,
+    params: Params,
+    vocabulary: Vocabulary,
+    rows: Rows,
+    settings: Settings,
+    mesh: Mesh,
+) -> Json:
+    model = model_for_mesh(replace(architecture, dropout=0.0, attention_dropout=0.0), settings, mesh)
+    microbatch = settings.train.microbatch_size or useful_rows(model, chip_of(mesh), settings.data.length)
+    validator = Validator(model, vocabulary, mesh, microbatch, {"": rows}, settings.validation.max_rows)
+    return {**final_score((validator.losses(params) or {}).get("")), "rows": len(validator.chosen[""])}
