@@ -75,7 +75,9 @@ def stage_costs(overrides: dict) -> list[float]:
     return [
         (stage.settings.train.steps + stage.recovery_steps)
         * stage.growth.after.training_flops(settings.data.length, settings.masking.rate)
-        for stage in plan_stages(settings, Architecture.from_settings(settings, vocabulary), vocabulary, [], DOMAINS)
+        for stage in plan_stages(
+            settings, Architecture.from_settings(settings, vocabulary), vocabulary, [], DOMAINS
+        )
     ]
 
 
@@ -86,7 +88,11 @@ def with_equal_compute(common: dict, own: dict, share: float) -> dict:
     costs = stage_costs(common | own | {"lifelong.stage_lengths": 1})
     lengths = [round(later * allowed / cost, 4) for allowed, cost in zip(budget, costs, strict=True)]
     every = round(float(common["train.steps"]) * lengths[1] / 4) + 1
-    return common | {"lifelong.stage_lengths": ",".join(map(str, lengths)), "validation.every_steps": every} | own
+    return (
+        common
+        | {"lifelong.stage_lengths": ",".join(map(str, lengths)), "validation.every_steps": every}
+        | own
+    )
 
 
 def report(out: Path, names: list[str]) -> None:
@@ -117,7 +123,9 @@ def report(out: Path, names: list[str]) -> None:
 def compare(corpora: Path, out: Path, jobs: int, common: dict, methods: dict) -> None:
     out.mkdir(parents=True, exist_ok=True)
     settings, bpe = load_settings(RECIPE, common), out / "tokenizer"
-    texts = {(name, part): corpora / name / f"{part}.*" for name in DOMAINS for part in ("train", "validation")}
+    texts = {
+        (name, part): corpora / name / f"{part}.*" for name in DOMAINS for part in ("train", "validation")
+    }
     stores = {key: out / "-".join(key) for key in texts}
     training = [texts[name, "train"] for name in DOMAINS]
     robertax(bpe, "tokenizer", *training, "--vocab-size", settings.new_vocabulary_size, "--out", bpe)
@@ -128,7 +136,10 @@ def compare(corpora: Path, out: Path, jobs: int, common: dict, methods: dict) ->
     def learn(name: str) -> None:
         words = ["--init", out / "first", "--out", out / name]
         for domain in DOMAINS:
-            words += ["--known" if domain == DOMAINS[0] else "--domain", f"{domain}={stores[domain, 'train']}"]
+            words += [
+                "--known" if domain == DOMAINS[0] else "--domain",
+                f"{domain}={stores[domain, 'train']}",
+            ]
             words += ["--valid", f"{domain}={stores[domain, 'validation']}"]
         robertax(out / name, "lifelong", RECIPE, *words, settings=with_equal_compute(common, *methods[name]))
 

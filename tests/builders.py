@@ -1,6 +1,8 @@
 """Small corpora, models and batches for the tests."""
 
 import json
+import os
+import signal
 from functools import cache
 from pydoc_data.topics import topics
 
@@ -29,6 +31,14 @@ SMALL = {
     "log.every_steps": 2,
     "validation.every_steps": 6,
     "checkpoint.every_steps": 6,
+}
+GROWING = SMALL | {
+    "growth.layers": "1,0",
+    "growth.width": "8,0",
+    "growth.ramp": 0.5,
+    "lifelong.stage_lengths": 1,
+    "lifelong.memory_tokens": 1000,
+    "checkpoint.every_steps": 4,
 }
 VOCABULARY = Vocabulary(size=100)
 
@@ -100,3 +110,15 @@ def read_metrics(run):
 
 def snapshot(folder):
     return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def terminate_on_call(monkeypatch, module, name, call):
+    original, calls = getattr(module, name), []
+
+    def signalling(*arguments, **options):
+        calls.append(arguments)
+        if len(calls) == call:
+            os.kill(os.getpid(), signal.SIGTERM)
+        return original(*arguments, **options)
+
+    monkeypatch.setattr(module, name, signalling)

@@ -1,4 +1,5 @@
 import os
+import random
 
 # Before JAX starts. The GPU tests are run with JAX_PLATFORMS=cuda.
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
@@ -7,7 +8,7 @@ os.environ["JAX_NUM_CPU_DEVICES"] = "8"
 import pytest
 
 import robertax
-from tests.builders import SMALL, english, write_jsonl
+from tests.builders import GROWING, SMALL, english, write_jsonl
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -54,3 +55,30 @@ def pretrain(corpus, valid, tokenizer_folder):
 def finished_run(pretrain, tmp_path_factory):
     out = tmp_path_factory.mktemp("run")
     return out, pretrain(out)
+
+
+@pytest.fixture(scope="session")
+def domains(tmp_path_factory):
+    """Three kinds of text, so unlike that learning one means forgetting another."""
+    folder, rng = tmp_path_factory.mktemp("domains"), random.Random(0)
+    texts = {
+        "a": english()[:150],
+        "b": [" ".join(f"{rng.randrange(100)}." for _ in range(40)) for _ in range(100)],
+        "c": [text.upper() for text in english()[150:200]],
+    }
+    return {name: write_jsonl(folder / f"{name}.jsonl", some) for name, some in texts.items()}
+
+
+@pytest.fixture(scope="session")
+def lifelong(domains, tokenizer_folder):
+    """A small lifelong run into `out`; keywords replace its arguments."""
+
+    def run(out, names, overrides=None, **changes):
+        arguments = {
+            "domain": {name: domains[name] for name in names},
+            "tokenizer": tokenizer_folder,
+            **changes,
+        }
+        return robertax.lifelong("lifelong_tiny", out=out, overrides=GROWING | (overrides or {}), **arguments)
+
+    return run

@@ -21,7 +21,8 @@ def test_values_are_read_as_people_type_them():
 @pytest.mark.parametrize(
     "word",
     ["train.steps=1.5", "train.steps=0", "train.steps=none", "model.dropout=1", "optimizer.learning_rate=nan",
-     "train.remat=maybe", "train.precision=half", "seed=-1", "seed="],
+     "train.remat=maybe", "train.precision=half", "seed=-1", "seed=", "growth.layers=1,-1", "growth.width=",
+     "growth.width=64;64"],
 )  # fmt: skip
 def test_a_bad_value_is_refused_by_name(word):
     with pytest.raises(UserError, match=f"{word} is not allowed"):

@@ -73,7 +73,7 @@ def _pairs(option: str, given: Named | None) -> list[tuple[str, tuple[str, ...]]
 def prepare_domain(
     domain: Domain, earlier: Iterable[str], run: LifelongFolder, tokenizer: Tokenizer, settings: Settings
 ) -> Rows:
-    """Its training rows, which leave room for a prompt. They hold no document that an `earlier` one scores."""
+    """Its training rows, with room for a prompt, and without what an `earlier` domain scores."""
     assert domain.text is not None
     say(f"Domain {domain.name}")
     folder, vocabulary, length = run.rows_of(domain.name), tokenizer.vocabulary, settings.data.length - 1
@@ -106,7 +106,7 @@ def prepare_domain(
 
 
 def check_finished(domain: Domain, run: LifelongFolder, tokenizer: Tokenizer, text_field: str) -> None:
-    """Its text is needed no more, and may be gone. But other text under its name would be silently ignored."""
+    """Its text may be gone. But other text under its name must not be silently ignored."""
     manifest = read_manifest(run.rows_of(domain.name))
     if not manifest:
         raise UserError(f"{run.rows_of(domain.name)} is missing: restore it from a copy of the run")

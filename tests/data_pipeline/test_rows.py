@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 
 from data_pipeline.errors import UserError
 from data_pipeline.folders import build_once
-from data_pipeline.formats import RandomRows, cut_rows
-from data_pipeline.order import shuffle, training_batch
+from data_pipeline.formats import Prompted, RandomRows, cut_rows
+from data_pipeline.order import Mixture, shuffle, training_batch
 from data_pipeline.split import Selection, split, whole
 from data_pipeline.store import Store, StoreWriter
 from data_pipeline.tokenizers import Vocabulary
@@ -28,8 +28,8 @@ def numbered_store(documents, hashes=None):
     return Store(build_once(None, "store", {"tokenizer": "", "sizes": documents, "hashes": hashes}, write)[0])
 
 
-def all_rows(selections, length):
-    rows = cut_rows(selections, NUMBERS, length, causal=False)
+def all_rows(selections, length, causal=False):
+    rows = cut_rows(selections, NUMBERS, length, causal)
     tokens, lengths = rows.read(np.arange(len(rows)))
     assert all((row[size:] == NUMBERS.pad).all() for row, size in zip(tokens, lengths, strict=True))
     return [row[:size].tolist() for row, size in zip(tokens, lengths, strict=True)]
@@ -111,3 +111,28 @@ def test_a_row_depends_on_its_global_number_alone_even_past_32_bits():
     for name in together:
         np.testing.assert_array_equal(together[name][4:], late[name])
     assert (late["keys"] != training_batch(rows, 3, 0, 4)["keys"]).all()
+
+
+def test_blocks_run_on_across_documents_that_were_left_out():
+    store = numbered_store([[2], [3], [1, 3], [2], [1]])
+    selection = Selection(store, np.array([False, True, True, False, True]))
+    assert all_rows([selection], 4, causal=True) == [[12, 13, 14, 2], [15, 16, 17, 18], [2, 21, 2]]
+
+
+def test_a_prompt_or_a_pad_makes_a_row_one_longer():
+    rows = cut_rows(whole([numbered_store([[2]])]), NUMBERS, 5, causal=False)
+    found = [Prompted(rows, prompt, 1, NUMBERS.pad).read(np.arange(1)) for prompt in (99, None)]
+    assert [(tokens[0].tolist(), lengths[0]) for tokens, lengths in found] == [
+        ([0, 99, 10, 11, 2, 1], 5),
+        ([0, 10, 11, 2, 1, 1], 4),
+    ]
+
+
+@pytest.mark.parametrize(("shares", "halves"), [((0.1, 0.1), [20, 20]), ((0.0, 1.0), [50, 150])])
+def test_a_mixture_replays_its_share_and_repeats_no_row_early(shares, halves):
+    new, memory = RandomRows(NUMBERS, 8), RandomRows(Vocabulary(size=50), 8)
+    batches = [Mixture(new, memory, shares, steps=100, size=4, seed=0)(step) for step in range(100)]
+    tokens, replayed = (np.concatenate([batch[key] for batch in batches]) for key in ("tokens", "replayed"))
+    assert replayed.reshape(2, -1).sum(1).tolist() == halves
+    assert ((tokens.max(1) < 50) == replayed).all()
+    assert len(np.unique(tokens, axis=0)) == 400

@@ -8,6 +8,7 @@ import pytest
 
 import robertax
 from data_pipeline.tokenizers import Tokenizer
+from robertax.growth import grow_params, plan_growth
 from robertax.hub.convert import export_model, from_hub_weights
 from robertax.models.architecture import Architecture
 from robertax.models.model import Model
@@ -22,10 +23,11 @@ from tests.builders import (
     relative_error,
     store_of,
     take_steps,
+    write_jsonl,
 )
 
 pytestmark = pytest.mark.peer
-ROBERTA_BASE = "FacebookAI/roberta-base"
+ROBERTA_BASE, GPT2 = "FacebookAI/roberta-base", "openai-community/gpt2"
 
 
 @pytest.fixture(scope="module")
@@ -43,9 +45,11 @@ def transformers():
 
 
 def load(transformers, name):
-    model, report = transformers.AutoModelForMaskedLM.from_pretrained(name, output_loading_info=True)
+    causal = transformers.AutoConfig.from_pretrained(name).model_type == "gpt2"
+    kind = transformers.AutoModelForCausalLM if causal else transformers.AutoModelForMaskedLM
+    model, report = kind.from_pretrained(name, output_loading_info=True)
     assert not report["missing_keys"]
-    assert name == ROBERTA_BASE or not report["unexpected_keys"]
+    assert name in (ROBERTA_BASE, GPT2) or not report["unexpected_keys"]
     return model.eval()
 
 
@@ -53,23 +57,69 @@ def logit_error(torch, theirs, architecture, params, tokens, lengths):
     real, model = np.arange(tokens.shape[1]) < lengths[:, None], Model(architecture)
     with torch.no_grad():
         expected = theirs(torch.tensor(tokens).long(), attention_mask=torch.tensor(real)).logits.numpy()
-    everywhere = np.tile(np.arange(tokens.shape[1]), (len(tokens), 1))
-    found = jax.jit(lambda p: model.bind(p)(tokens, lengths, everywhere))(params)
+    found = jax.jit(lambda p: model.bind(p)(tokens, lengths))(params)
     error = relative_error(np.asarray(found)[real.ravel(), : architecture.vocab_size], expected[real])
     print(f"relative error of the logits: {error:.1e}")
     return error
 
 
-def test_roberta_base_gives_pytorchs_logits(torch, transformers):
+@pytest.mark.parametrize(("name", "layers", "width"), [(ROBERTA_BASE, 15, 960), (GPT2, 14, 832)])
+def test_a_published_model_gives_pytorchs_logits_before_and_after_growth(
+    torch, transformers, name, layers, width
+):
     texts = ["Paris is the <mask> of France.", english()[0], " ".join(english()[:40])]
-    batch = transformers.AutoTokenizer.from_pretrained(ROBERTA_BASE)(texts, padding=True, truncation=True)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    batch = tokenizer(texts, padding=True, truncation=True, max_length=512)
     tokens, lengths = np.array(batch["input_ids"]), np.sum(batch["attention_mask"], 1)
-    ours = open_model(ROBERTA_BASE)
+    ours, theirs = open_model(name), load(transformers, name)
     assert tokens.shape == (3, 512)
-    assert (
-        logit_error(torch, load(transformers, ROBERTA_BASE), ours.architecture, ours.params, tokens, lengths)
-        < 1e-4
+    assert logit_error(torch, theirs, ours.architecture, ours.params, tokens, lengths) < 1e-4
+    growth = plan_growth(ours.architecture, layers=layers, width=width)
+    assert logit_error(torch, theirs, growth.after, grow_params(ours.params, growth), tokens, lengths) < 1e-4
+
+
+def test_gpt2_scores_and_predicts_as_in_transformers(torch, transformers, tmp_path):
+    theirs, tokenizer = load(transformers, GPT2), transformers.AutoTokenizer.from_pretrained(GPT2)
+    ids = [id for text in english()[:3] for id in [*tokenizer(text)["input_ids"], tokenizer.eos_token_id]]
+    rows = torch.tensor(ids)[None].split(64, 1)
+    with torch.no_grad():
+        losses = [theirs(row, labels=row).loss * (row.numel() - 1) for row in rows]
+        best = (
+            theirs(**tokenizer("The capital of France is", return_tensors="pt"))
+            .logits[0, -1]
+            .softmax(0)
+            .topk(5)
+        )
+    found = robertax.evaluate(
+        GPT2, data=write_jsonl(tmp_path / "a.jsonl", english()[:3]), overrides={"data.length": 64}
     )
+    assert found["loss"] == pytest.approx(sum(losses).item() / (len(ids) - len(rows)), rel=1e-5)
+    guesses = robertax.predict(GPT2, "The capital of France is")["predictions"][0]
+    assert [guess["id"] for guess in guesses] == best.indices.tolist()
+    assert [guess["probability"] for guess in guesses] == pytest.approx(best.values.tolist(), rel=1e-3)
+    robertax.export(GPT2, out=tmp_path / "model")
+    assert open_model(tmp_path / "model").fingerprint == open_model(GPT2).fingerprint
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path / "model")(english()[:9]) == tokenizer(
+        english()[:9]
+    )
+
+
+@pytest.mark.parametrize("family", ["roberta", "gpt2"])
+def test_an_export_applies_its_domains_prompt_in_stock_transformers(transformers, lifelong, tmp_path, family):
+    lifelong(tmp_path / "run", ["a", "b"], {"model.family": family})
+    text, task = ("It is a", "text-generation") if family == "gpt2" else ("It is <mask>.", "fill-mask")
+    for domain, prompt in [("a", [500]), ("b", [501]), (None, [])]:
+        out = robertax.export(tmp_path / "run", domain=domain, out=tmp_path / f"for-{domain}")["out"]
+        tokenizer, plain = transformers.AutoTokenizer.from_pretrained(out), Tokenizer.load(tmp_path / "run")
+        ids = plain.encode(text, framed=False)
+        assert tokenizer(text)["input_ids"] == (prompt + ids if family == "gpt2" else [0, *prompt, *ids, 2])
+        logits = load(transformers, out)(**tokenizer(text, return_tensors="pt")).logits[0]
+        expected = logits[-1 if family == "gpt2" else -3].softmax(0)
+        for model, asked in [(tmp_path / "run", domain), (out, None)]:
+            for guess in robertax.predict(model, text, domain=asked)["predictions"][0]:
+                assert guess["probability"] == pytest.approx(expected[guess["id"]].item(), rel=1e-4)
+    assert transformers.pipeline(task, out)(text, **({"max_new_tokens": 2} if family == "gpt2" else {}))
 
 
 def test_predict_agrees_with_the_fill_mask_pipeline(transformers):
@@ -85,10 +135,12 @@ def test_predict_agrees_with_the_fill_mask_pipeline(transformers):
         )
 
 
-@pytest.mark.parametrize("pad", [1, 3])
-def test_the_export_of_a_random_model_gives_the_same_logits(torch, transformers, tmp_path, pad):
+@pytest.mark.parametrize(("family", "pad"), [("roberta", 1), ("roberta", 3), ("gpt2", 1)])
+def test_the_export_of_a_random_model_gives_the_same_logits(torch, transformers, tmp_path, family, pad):
     vocabulary = replace(VOCABULARY, pad=pad)
-    architecture = Architecture(100, layers=3, width=48, heads=4, mlp_width=80, max_length=24, pad_id=pad)
+    architecture = Architecture(
+        100, layers=3, width=48, heads=4, mlp_width=80, max_length=24, pad_id=pad, family=family
+    )
     params, batch = (
         random_params(Model(architecture).records),
         random_batch([24, 9, 3], 24, vocabulary=vocabulary),
@@ -124,16 +176,21 @@ def test_the_exported_tokenizer_gives_the_ids_that_training_saw(
     assert ours.encode("It <mask>") == ours.encode("It<mask>")
 
 
-@pytest.mark.parametrize("clip", [None, 0.5])
-def test_loss_gradients_and_five_adamw_steps_match(torch, transformers, tmp_path, clip):
-    changes = {"model.layers": 2, "train.microbatch_size": 4, "optimizer.weight_decay": 0.1}
+@pytest.mark.parametrize(("family", "clip"), [("roberta", None), ("roberta", 0.5), ("gpt2", None)])
+def test_loss_gradients_and_five_adamw_steps_match(torch, transformers, tmp_path, family, clip):
+    changes = {
+        "model.family": family,
+        "model.layers": 2,
+        "train.microbatch_size": 4,
+        "optimizer.weight_decay": 0.1,
+    }
     trainer = make_trainer(changes | {"optimizer.clip_norm": clip})
-    records, params = trainer.model.records, random_params(trainer.model.records)
+    params = random_params(trainer.model.records)
     batches = [random_batch(np.random.default_rng(seed).integers(3, 33, 16), 32, seed) for seed in range(5)]
     export_model(tmp_path, trainer.model.architecture, params, VOCABULARY)
     theirs = load(transformers, tmp_path)
     weights = dict(theirs.named_parameters())
-    assert len(weights) == len(records)
+    assert sum(weight.numel() for weight in weights.values()) == trainer.model.size
     groups = [
         {"params": [w for w in weights.values() if w.ndim == rank], "weight_decay": decay}
         for rank, decay in [(1, 0.0), (2, 0.1)]
@@ -152,9 +209,10 @@ def test_loss_gradients_and_five_adamw_steps_match(torch, transformers, tmp_path
         labels = np.full((16, 32), -100)
         np.put_along_axis(labels, masked.positions, np.where(masked.used, masked.targets, -100), 1)
         real = torch.tensor(np.arange(32) < batch["lengths"][:, None])
-        loss = theirs(
-            torch.tensor(masked.inputs).long(), attention_mask=real, labels=torch.tensor(labels)
-        ).loss
+        inputs = masked.inputs
+        if family == "gpt2":
+            inputs, labels = batch["tokens"], np.where(real, batch["tokens"], -100).astype(int)
+        loss = theirs(torch.tensor(inputs).long(), attention_mask=real, labels=torch.tensor(labels)).loss
         optimizer.zero_grad()
         loss.backward()
         if clip:

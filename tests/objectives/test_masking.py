@@ -47,3 +47,13 @@ def test_padding_and_framing_are_never_targets_and_short_rows_keep_the_rate(rate
     assert (masked.targets[masked.used] >= 5).all()
     np.testing.assert_array_equal(masked.inputs[:, 11:], batch["tokens"][:, 11:])
     assert masked.used.sum() / 100_000 == pytest.approx(rate, abs=0.002)
+
+
+def test_a_prompt_is_never_masked_and_does_not_change_what_is():
+    batch, plain = mask([31, 20, 5] * 100, 32)
+    tokens = np.insert(batch["tokens"], 1, VOCABULARY.size, axis=1)[:, :-1]
+    prompted = jax.device_get(mask_tokens(tokens, batch["lengths"] + 1, batch["keys"], VOCABULARY, 0.15))
+    np.testing.assert_array_equal(
+        prompted.inputs, np.insert(plain.inputs, 1, VOCABULARY.size, axis=1)[:, :-1]
+    )
+    np.testing.assert_array_equal(prompted.targets[prompted.used], plain.targets[plain.used])

@@ -18,3 +18,9 @@ def test_the_recipes_hold_the_papers_table_9(recipe, peak, warmup):
     assert [learning_rate(optimizer, steps, done) for done in points] == pytest.approx(
         [0, peak / 2, peak, peak / 2, 0]
     )
+
+
+def test_the_inverse_square_root_halves_at_four_times_the_warmup():
+    optimizer = load_settings("lifelong_gpt").optimizer
+    rates = [learning_rate(optimizer, 20_000, done) for done in (1600, 3200, 12_800)]
+    assert rates == pytest.approx([2.5e-4, 5e-4, 2.5e-4])

@@ -1,8 +1,6 @@
 import json
 import math
-import os
 import shutil
-import signal
 
 import filelock
 import numpy as np
@@ -14,19 +12,15 @@ import robertax
 from robertax.training import loop, validation
 from robertax.training.trainer import Trainer
 from robertax.workflows.models import open_model
-from tests.builders import SMALL, english, read_metrics, relative_error, snapshot, write_jsonl
-
-
-def terminate_on_call(monkeypatch, module, name, call):
-    original, calls = getattr(module, name), []
-
-    def signalling(*arguments, **options):
-        calls.append(arguments)
-        if len(calls) == call:
-            os.kill(os.getpid(), signal.SIGTERM)
-        return original(*arguments, **options)
-
-    monkeypatch.setattr(module, name, signalling)
+from tests.builders import (
+    SMALL,
+    english,
+    read_metrics,
+    relative_error,
+    snapshot,
+    terminate_on_call,
+    write_jsonl,
+)
 
 
 @pytest.fixture
