@@ -3,16 +3,18 @@
     python benchmarks/lifelong_methods.py corpora/ --out runs/methods --jobs 10
 
 corpora/ has the folders wb, news, reviews, bio and cs, each with train.* and validation.* in it.
-Every method goes on from one model of the first domain, and gets the FLOPs that published ELLE spends on
-each later stage, recovery included. Repeat the command to resume it.
+Every method gets the FLOPs that published ELLE spends on each stage, recovery included. Those that start
+in the same shape share one model of the first domain. Repeat the command to resume it.
 """
 
 import argparse
 import os
 import subprocess
 import sys
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from threading import Lock
 
 from matplotlib.figure import Figure
 
@@ -23,23 +25,24 @@ from robertax.continual.plot import plain_log_scale
 from robertax.continual.stages import plan_stages
 from robertax.models.architecture import Architecture
 from robertax.recipes import load_settings
+from robertax.settings import Settings
 from robertax.training.run_folder import RunFolder
 
 RECIPE, DOMAINS = "lifelong_bert_small", ("wb", "news", "reviews", "bio", "cs")
 # The paper's recipe, cut down to minutes on one GPU.
 SETTINGS = {
-    "model.layers": 4,
-    "model.width": 256,
-    "growth.layers": 1,
-    "growth.width": 64,
+    "model.layers": 3,
+    "model.width": 192,
+    "growth.layers": "1,1,1,0",
+    "growth.width": "64,64,0,64",
     "model.attention_dropout": 0,
     "data.tokenizer_size": 8192,
     "data.length": 128,
     "train.batch_size": 256,
-    "train.steps": 600,
-    "lifelong.stage_lengths": "6,1",
+    "train.steps": 1200,
+    "lifelong.stage_lengths": "4,1",
     "lifelong.memory_tokens": 500_000,
-    "optimizer.learning_rate": 1.5e-3,
+    "optimizer.learning_rate": 2e-3,
     "optimizer.clip_norm": 1,
     "checkpoint.keep": 1,
     "checkpoint.every_steps": 100_000,
@@ -52,6 +55,7 @@ METHODS = {
     "ewc": ({"lifelong.method": "ewc"}, 1),
     "mas": ({"lifelong.method": "mas"}, 1),
     "replay": ({"lifelong.method": "replay"}, 1),
+    "replay-larger": ({"lifelong.method": "replay", "model.layers": 4, "model.width": 256}, 1),
     "distill": ({"lifelong.method": "distill"}, 1),
     "published-elle": (PUBLISHED, 1),
     "robertax": ({}, 1),
@@ -63,7 +67,7 @@ def robertax(log: Path, *words: object, settings: dict | None = None) -> None:
     command = [sys.executable, "-m", "robertax", *map(str, words)]
     command += [f"{key}={value}" for key, value in (settings or {}).items()]
     sharing = os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
-    with log.with_suffix(".log").open("a") as file:
+    with log.with_name(f"{log.name}.log").open("a") as file:
         if subprocess.run(command, stdout=file, stderr=file, env=sharing, check=False).returncode:
             raise SystemExit(f"failed: see {file.name}")
 
@@ -85,29 +89,29 @@ def with_equal_compute(common: dict, own: dict, share: float) -> dict:
     """The first stage is shared, so a smaller `share` of the whole comes out of the later ones."""
     budget = stage_costs(common | PUBLISHED)
     later = (share * sum(budget) - budget[0]) / sum(budget[1:])
+    budget = [budget[0], *(later * allowed for allowed in budget[1:])]
     costs = stage_costs(common | own | {"lifelong.stage_lengths": 1})
-    lengths = [round(later * allowed / cost, 4) for allowed, cost in zip(budget, costs, strict=True)]
-    every = round(float(common["train.steps"]) * lengths[1] / 4) + 1
-    return (
-        common
-        | {"lifelong.stage_lengths": ",".join(map(str, lengths)), "validation.every_steps": every}
-        | own
-    )
+    lengths = [round(allowed / cost, 4) for allowed, cost in zip(budget, costs, strict=True)]
+    return common | {"lifelong.stage_lengths": ",".join(map(str, lengths))} | own
+
+
+def first_stage(out: Path, settings: Settings) -> Path:
+    return out / f"first-{settings.model.layers}x{settings.model.width}"
 
 
 def report(out: Path, names: list[str]) -> None:
-    first = RunFolder(out / "first")
-    cost = first.architecture.training_flops(first.settings.data.length, first.settings.masking.rate)
-    spent = cost * first.result["tokens"]
     figure = Figure(figsize=(10, 4.2), layout="constrained")
     left, right = figure.subplots(1, 2, sharex=True)
     print(f"| Method | Shape | PFLOP | {' | '.join(DOMAINS)} | AP | AP+ |\n{'|---' * (5 + len(DOMAINS))}|")
     for name in names:
-        ends = stage_ends(history(LifelongFolder(out / name)))
+        run = LifelongFolder(out / name)
+        first, ends = RunFolder(first_stage(out, run.settings)), stage_ends(history(run))
+        cost = first.architecture.training_flops(run.settings.data.length, run.settings.masking.rate)
+        spent = cost * first.result["tokens"]
         compute, last = [(spent + end.flops) / 1e15 for end in ends], ends[-1]
         values = [*last.perplexities.values(), last.average_perplexity, last.average_increased_perplexity]
         cells = " | ".join(f"{value:.2f}" for value in values)
-        print(f"| {name} | {last.layers} x {last.width} | {compute[-1]:.1f} | {cells} |")
+        print(f"| {name} | {last.layers} x {last.width} | {compute[-1]:.2f} | {cells} |")
         left.plot(compute, [end.average_perplexity for end in ends], "o-", label=name)
         right.plot(compute, [end.average_increased_perplexity for end in ends], "o-")
     plain_log_scale(left)
@@ -134,20 +138,24 @@ def compare(corpora: Path, out: Path, jobs: int, common: dict, methods: dict) ->
         robertax(bpe, "prepare", texts[key], "--tokenizer", bpe, "--out", stores[key])
 
     def learn(name: str) -> None:
-        words = ["--init", out / "first", "--out", out / name]
+        overrides = with_equal_compute(common, *methods[name])
+        own = load_settings(RECIPE, overrides)
+        first, wb = first_stage(out, own), DOMAINS[0]
+        shape = {"model.layers": own.model.layers, "model.width": own.model.width}
+        steps = {"train.steps": max(1, round(own.train.steps * own.lifelong.stage_lengths[0]))}
+        with locks[first]:
+            if not RunFolder(first).result:
+                data = ["--data", stores[wb, "train"], "--valid", stores[wb, "validation"]]
+                robertax(first, "pretrain", RECIPE, *data, "--out", first, settings=common | shape | steps)
+        words = ["--init", first, "--out", out / name]
         for domain in DOMAINS:
-            words += [
-                "--known" if domain == DOMAINS[0] else "--domain",
-                f"{domain}={stores[domain, 'train']}",
-            ]
+            words += ["--known" if domain == wb else "--domain", f"{domain}={stores[domain, 'train']}"]
             words += ["--valid", f"{domain}={stores[domain, 'validation']}"]
-        robertax(out / name, "lifelong", RECIPE, *words, settings=with_equal_compute(common, *methods[name]))
+        robertax(out / name, "lifelong", RECIPE, *words, settings=overrides)
 
+    locks: dict[Path, Lock] = defaultdict(Lock)
     with ThreadPoolExecutor(jobs) as pool:
         list(pool.map(prepare, texts))
-        data = ["--data", stores[DOMAINS[0], "train"], "--valid", stores[DOMAINS[0], "validation"]]
-        steps = {"train.steps": round(settings.train.steps * settings.lifelong.stage_lengths[0])}
-        robertax(out / "first", "pretrain", RECIPE, *data, "--out", out / "first", settings=common | steps)
         list(pool.map(learn, methods))
     report(out, list(methods))
 

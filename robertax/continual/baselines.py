@@ -16,7 +16,7 @@ from robertax.parallel.mesh import AnyMesh, row_shards
 from robertax.training.feed import to_devices
 from robertax.training.step import summed_gradients
 
-STRENGTHS = {"ewc": 100.0, "mas": 1.0, "distill": 1.0}
+STRENGTHS = {"ewc": 1.0, "mas": 0.1, "distill": 1.0}
 IMPORTANCE_ROWS = 256
 
 

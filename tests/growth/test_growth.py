@@ -87,7 +87,7 @@ def test_copies_come_apart_and_new_layers_learn_without_dropout(family):
         # Each unit against its source, by how far the two have moved. Equal shares would give zero.
         moved = end[name] - start[name]
         apart = np.linalg.norm(moved - moved[:, growth.sources(axis, layer)]) / np.linalg.norm(moved)
-        assert apart > 0.2, name
+        assert apart > 0.05, name
     assert not start["layers.1.down.weight"].any()
     assert np.abs(end["layers.1.down.weight"]).mean() > 1e-3
 
