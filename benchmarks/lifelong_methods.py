@@ -59,7 +59,9 @@ METHODS = {
     "distill": ({"lifelong.method": "distill"}, 1),
     "published-elle": (PUBLISHED, 1),
     "robertax": ({}, 1),
+    "robertax-even-replay": ({"lifelong.final_replay": 0.1}, 1),
     "robertax-half": ({}, 0.5),
+    "robertax-half-more-replay": ({"lifelong.final_replay": 0.9}, 0.5),
 }
 
 

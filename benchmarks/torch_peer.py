@@ -33,7 +33,8 @@ def tokens_per_second(kind: str, config: dict, rows: int, length: int, rate: flo
         return model(tokens, attention_mask=torch.ones_like(tokens), labels=labels).loss
 
     def tuned_loss() -> torch.Tensor:
-        hidden = model.roberta(tokens).last_hidden_state
+        # Some versions of transformers build a mask of ones under torch.compile, which slows attention.
+        hidden = model.roberta.encoder(model.roberta.embeddings(tokens)).last_hidden_state
         logits = model.lm_head(hidden.gather(1, positions[..., None].expand(-1, -1, hidden.shape[-1])))
         return torch.nn.functional.cross_entropy(logits.flatten(0, 1), targets.flatten())
 

@@ -1,6 +1,7 @@
 """The baselines that hold a model near its former self: EWC, MAS and logit distillation."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -64,7 +65,7 @@ def importance(
         else summed_gradients(model, squared_logits, mesh, jnp.abs)
     )
 
-    @jax.jit
+    @partial(jax.jit, compiler_options=model.compiler_options)
     def average(params: Params, batch: Batch) -> Params:
         (_, tokens), sums = add_up(params, batch, np.float32(1))
         return jax.tree.map(lambda total: total / tokens, sums)

@@ -35,17 +35,18 @@ def choose_attention(
         return Kernel()
     if not chip.has_cudnn_attention or precision != "bfloat16" or head_size % 8 or head_size > 128:
         return Kernel("XLA, as cuDNN needs Ampere or newer, bfloat16, and a head size in 8, 16 ... 128")
+    if length % 2:
+        return Kernel("XLA, as cuDNN needs an even data.length")
     if dropout and (mesh.size > 1 or remat):
         reason = "would be the same on every GPU" if mesh.size > 1 else "is untried with train.remat"
         return Kernel(f"XLA, as cuDNN's dropout {reason} (model.attention_dropout=0 is faster)")
-    options = cudnn.DROPOUT_COMPILER_OPTIONS if dropout else {}
     try:
-        fault = cudnn.find_fault(cudnn.cudnn_attention, dropout, options, causal)
+        fault = cudnn.find_fault(cudnn.cudnn_attention, dropout, causal)
     except RuntimeError as error:  # cuDNN is missing, too old for the card, or refuses the call.
         fault = str(error).partition("\n")[0]
     if fault:
         return Kernel(f"XLA, as cuDNN failed its trial on this GPU: {fault}")
-    return Kernel("cuDNN", _on_each_shard(cudnn.cudnn_attention, mesh), options)
+    return Kernel("cuDNN", _on_each_shard(cudnn.cudnn_attention, mesh), cudnn.COMPILER_OPTIONS)
 
 
 def _on_each_shard(attend: Attend, mesh: AnyMesh) -> Attend:

@@ -1,6 +1,7 @@
 """The bridge between Flax modules and plain dicts of arrays."""
 
 import math
+from typing import Any
 
 from flax import nnx
 
@@ -22,6 +23,11 @@ class Model:
     @property
     def size(self) -> int:
         return sum(math.prod(record.shape) for record in self.records.values())
+
+    @property
+    def compiler_options(self) -> dict[str, Any]:
+        """What its kernels need of any function that is compiled around it."""
+        return dict(self.execution.attention.compiler_options)
 
     def bind(self, params: Params) -> Transformer:
         state = nnx.from_flat_state({path: nnx.Param(params[name]) for name, path in self._paths.items()})

@@ -98,7 +98,7 @@ class Trainer:
         return jitted.trace(self.layout.abstract, self.batch_shapes, number, number, self.past)
 
     def _compiled(self, ramping: bool = False) -> jax.stages.Compiled:
-        return self.trace(ramping).lower().compile(dict(self.model.execution.attention.compiler_options))
+        return self.trace(ramping).lower().compile(self.model.compiler_options)
 
     def compile(self) -> jax.stages.Compiled:
         """The step, with the largest microbatch that fits."""

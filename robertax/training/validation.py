@@ -41,7 +41,7 @@ class Validator:
         shards = row_shards(mesh)
         self._batch_size = shards * min(microbatch, math.ceil(max(counts.values()) / shards))
         objective = LanguageModelling(vocabulary, model.architecture.is_causal)
-        self._score = jax.jit(scoring_step(model, objective, mesh))
+        self._score = jax.jit(scoring_step(model, objective, mesh), compiler_options=model.compiler_options)
 
     def losses(
         self, params: Params, ramp: float = 1.0, should_stop: Callable[[], bool] = lambda: False

@@ -77,6 +77,7 @@ def test_splash_gives_the_same_step_with_rows_and_heads_sharded(monkeypatch):
         (V5E, 8, "bfloat16", 100, 0.0, "XLA, as splash needs a data.length"),
         (H100, 8, "bfloat16", 512, 0.0, "XLA, as cuDNN failed its trial on this GPU: cuDNN is not detected"),
         (H100, 8, "bfloat16", 512, 0.1, "XLA, as cuDNN's dropout would be the same on every GPU"),
+        (H100, 1, "bfloat16", 129, 0.0, "XLA, as cuDNN needs an even data.length"),
         (H100, 1, "float32", 512, 0.0, "XLA, as cuDNN needs"),
         (Chip("gpu", "Tesla T4", 2**33, "7.5"), 1, "bfloat16", 512, 0.0, "XLA, as cuDNN needs"),
     ],
@@ -178,7 +179,7 @@ def test_a_step_with_cudnn_matches_one_in_float32_on_a_gpu(family):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("length", [64, 128, 129, 512, 513])
+@pytest.mark.parametrize("length", [62, 130, 512])
 @pytest.mark.parametrize("causal", [False, True])
 def test_cudnn_matches_the_reference_on_a_gpu(length, causal):
     found, expected = (
@@ -190,4 +191,4 @@ def test_cudnn_matches_the_reference_on_a_gpu(length, causal):
 @pytest.mark.gpu
 @pytest.mark.parametrize("causal", [False, True])
 def test_cudnn_dropout_passes_its_trial_on_a_gpu(causal):
-    assert cudnn.find_fault(cudnn.cudnn_attention, 0.1, cudnn.DROPOUT_COMPILER_OPTIONS, causal) is None
+    assert cudnn.find_fault(cudnn.cudnn_attention, 0.1, causal) is None
