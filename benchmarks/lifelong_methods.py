@@ -13,6 +13,7 @@ import subprocess
 import sys
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
+from itertools import cycle
 from pathlib import Path
 from threading import Lock
 
@@ -102,7 +103,8 @@ def first_stage(out: Path, settings: Settings) -> Path:
 
 
 def report(out: Path, names: list[str]) -> None:
-    figure = Figure(figsize=(10, 4.2), layout="constrained")
+    figure = Figure(figsize=(11, 5), layout="constrained")
+    our_styles = cycle(["ko-", "k.:", "kx--", "k^--"])
     left, right = figure.subplots(1, 2, sharex=True)
     print(f"| Method | Shape | PFLOP | {' | '.join(DOMAINS)} | AP | AP+ |\n{'|---' * (5 + len(DOMAINS))}|")
     for name in names:
@@ -114,11 +116,10 @@ def report(out: Path, names: list[str]) -> None:
         values = [*last.perplexities.values(), last.average_perplexity, last.average_increased_perplexity]
         cells = " | ".join(f"{value:.2f}" for value in values)
         print(f"| {name} | {last.layers} x {last.width} | {compute[-1]:.2f} | {cells} |")
-        left.plot(compute, [end.average_perplexity for end in ends], "o-", label=name)
-        right.plot(compute, [end.average_increased_perplexity for end in ends], "o-")
+        style = next(our_styles) if name.startswith("robertax") else ".-"
+        left.plot(compute, [end.average_perplexity for end in ends], style, label=name)
+        right.plot(compute, [end.average_increased_perplexity for end in ends], style)
     plain_log_scale(left)
-    right.set_yscale("symlog", linthresh=2)
-    right.yaxis.set_major_formatter("{x:g}")
     left.set(xlabel="PFLOP", ylabel="Average perplexity (AP)")
     right.set(xlabel="PFLOP", ylabel="Forgetting (AP+)")
     figure.suptitle(f"After {', '.join(DOMAINS[1:])}; lower is better")

@@ -48,4 +48,4 @@ def draw(path: Path, points: Sequence[Point]) -> None:
 def plain_log_scale(axes: Axes) -> None:
     axes.set_yscale("log")
     axes.yaxis.set_major_formatter(LogFormatter())
-    axes.yaxis.set_minor_formatter(LogFormatter(minor_thresholds=(2, 0.6)))
+    axes.yaxis.set_minor_formatter(LogFormatter(minor_thresholds=(2, 1)))

@@ -41,7 +41,7 @@ class Embeddings(nnx.Module):
         # Slices, not look-ups: a look-up's gradient is a scatter, which is slow where indices repeat.
         positions = self.positions[...][self.first_position :][: tokens.shape[1]]
         if self.segments is not None:
-            positions += self.segments[...][0]
+            positions = positions + self.segments[...][0]
         x = (self.tokens[...][tokens] + positions).reshape(tokens.size, -1)
         return x if self.norm is None else self.norm(x, norm_weights)
 
