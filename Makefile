@@ -16,7 +16,7 @@ quickstart: .venv/.has-core
 	$(BIN)/robertax predict $(DEMO)/model "If the key is not found, an exception is <mask>."
 
 test: .venv/.has-test
-	$(BIN)/pytest -q -n 2
+	$(BIN)/pytest -q -n 2 --dist loadfile
 
 test-peers: .venv/.has-test .venv/.has-peers
 	$(BIN)/pytest -q -m peer

@@ -1,8 +1,8 @@
-"""Times transformers' RoBERTa on one device and prints JSON. training_speed.py runs this.
+"""Times transformers' RoBERTa or GPT-2 on one device and prints JSON. training_speed.py runs this.
 
-stock: RobertaForMaskedLM with SDPA and fused AdamW, under bfloat16 autocast on a GPU.
-tuned: also torch.compile, logits at masked positions only, a vocabulary padded to a multiple
-       of 128, no attention mask, and cuDNN attention first.
+stock: the model as it comes, with SDPA and fused AdamW, under bfloat16 autocast on a GPU.
+tuned: also torch.compile, RoBERTa's logits at masked positions only, a vocabulary padded to a
+       multiple of 128, no attention mask, and cuDNN attention first.
 """
 
 import json
@@ -13,7 +13,7 @@ import time
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from transformers import RobertaConfig, RobertaForMaskedLM
+from transformers import AutoConfig, GPT2LMHeadModel, RobertaForMaskedLM
 
 TIMINGS = 5
 
@@ -23,16 +23,20 @@ def tokens_per_second(kind: str, config: dict, rows: int, length: int, rate: flo
     tokens = torch.randint(5, config["vocab_size"], (rows, length), device=device)
     positions = torch.rand(rows, length, device=device).topk(math.ceil(rate * (length - 2))).indices
     targets = tokens.gather(1, positions)
-    labels = torch.full_like(tokens, -100).scatter(1, positions, targets)
+    causal = config["model_type"] == "gpt2"
+    labels = tokens if causal else torch.full_like(tokens, -100).scatter(1, positions, targets)
     if kind == "tuned":
         config = config | {"vocab_size": 128 * math.ceil(config["vocab_size"] / 128)}
-    model = RobertaForMaskedLM(RobertaConfig(**config, attn_implementation="sdpa")).to(device).train()
+    settings = AutoConfig.for_model(**config, attn_implementation="sdpa", use_cache=False)
+    model = (GPT2LMHeadModel if causal else RobertaForMaskedLM)(settings).to(device).train()
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, betas=(0.9, 0.98), eps=1e-6, fused=True)
 
     def stock_loss() -> torch.Tensor:
         return model(tokens, attention_mask=torch.ones_like(tokens), labels=labels).loss
 
     def tuned_loss() -> torch.Tensor:
+        if causal:
+            return model(tokens, labels=labels).loss
         # Some versions of transformers build a mask of ones under torch.compile, which slows attention.
         hidden = model.roberta.encoder(model.roberta.embeddings(tokens)).last_hidden_state
         logits = model.lm_head(hidden.gather(1, positions[..., None].expand(-1, -1, hidden.shape[-1])))

@@ -28,24 +28,31 @@ def whole(stores: Sequence[Store]) -> list[Selection]:
 
 
 def hashes_of(selections: Sequence[Selection]) -> np.ndarray:
-    return np.concatenate([store.document_hashes[chosen] for store, chosen in selections])
+    """Sorted."""
+    return np.sort(np.concatenate([store.document_hashes[chosen] for store, chosen in selections]))
 
 
 def split(
-    train: Sequence[Store], valid: Sequence[Store], scored_elsewhere: Sequence[np.ndarray] = ()
+    train: Sequence[Store],
+    valid: Sequence[Store],
+    scored_before: Sequence[np.ndarray] = (),
+    trained_before: Sequence[np.ndarray] = (),
 ) -> tuple[list[Selection], list[Selection]]:
     """The training and the validation documents. Without `valid`, some of `train` is held out.
 
-    Documents whose hashes are in `scored_elsewhere` are not trained on either.
+    Documents that were scored before, given as sorted hashes, are not trained on, and the other way round.
     """
-    validation = whole(valid) or _hold_out(train)
-    held = np.unique(np.concatenate([hashes_of(validation), *scored_elsewhere]))
-    training = [
-        Selection(
-            store, held.take(held.searchsorted(store.document_hashes), mode="clip") != store.document_hashes
-        )
-        for store in train
-    ]
+    candidates = whole(valid) or _hold_out(train)
+    validation = _without(candidates, trained_before)
+    if dropped := sum(
+        int(a.documents.sum() - b.documents.sum()) for a, b in zip(candidates, validation, strict=True)
+    ):
+        if not any(chosen.any() for _, chosen in validation):
+            raise UserError(
+                "earlier domains train on all of its validation text: give other text with --valid"
+            )
+        say(f"Not scored, because an earlier domain trains on them: {dropped:,} documents")
+    training = _without(whole(train), [hashes_of(validation), *scored_before])
     if not any(chosen.any() for _, chosen in training):
         raise UserError(
             "every training document is also in --valid: give it other text, or leave it out"
@@ -59,6 +66,16 @@ def split(
     removed = sum(int((~chosen).sum()) for _, chosen in training)
     say(f"Validation: {tokens:,} tokens{noisy}. Documents kept out of training: {removed:,}")
     return training, validation
+
+
+def _without(selections: list[Selection], hashes: Sequence[np.ndarray]) -> list[Selection]:
+    for some in hashes:
+        selections = [
+            Selection(store, chosen & (some.take(some.searchsorted(own), mode="clip") != own))
+            for store, chosen in selections
+            for own in [store.document_hashes]
+        ]
+    return selections
 
 
 def _hold_out(stores: Sequence[Store]) -> list[Selection]:

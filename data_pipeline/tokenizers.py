@@ -116,23 +116,27 @@ class Tokenizer:
         domain: str | None = None,
     ) -> None:
         """For transformers. `prompts` become tokens, and the saved tokenizer inserts that of `domain`."""
-        backend, vocabulary = self._backend, self.vocabulary
-        config: Json = {"tokenizer_class": "RobertaTokenizer", "add_prefix_space": self.prefix_space}
+        backend, vocabulary = tokenizers.Tokenizer.from_str(self._backend.to_str()), self.vocabulary
         framed = framed and vocabulary.mask is not None
-        if prompts or not framed:
-            backend = tokenizers.Tokenizer.from_str(backend.to_str())
-            backend.add_special_tokens([f"{_PROMPT_START}{name}>" for name in prompts])
-            prompt = [f"{_PROMPT_START}{domain}>"] if domain in prompts else []
+        tokens = {name: f"{_PROMPT_START}{name}>" for name in prompts}
+        prompt = [token for name, token in tokens.items() if name == domain]
+        backend.add_special_tokens(list(tokens.values()))
+        kind = "RobertaTokenizer" if framed else "GPT2Tokenizer"
+        # Those two classes replace the file's template with their own.
+        config: Json = {"tokenizer_class": "PreTrainedTokenizerFast" if prompt else kind}
+        config |= {"add_prefix_space": self.prefix_space}
+        if tokens or not framed:
             backend.post_processor = _template(backend, framed, prompt, self.prefix_space)
             roles: Json = {"bos": vocabulary.start, "pad": vocabulary.pad, "eos": vocabulary.end}
+            roles["unk"] = vocabulary.end if vocabulary.mask is None else backend.token_to_id(UNKNOWN)
             if framed:
                 roles |= {"cls": vocabulary.start, "sep": vocabulary.end, "mask": vocabulary.mask}
             config |= {f"{role}_token": backend.id_to_token(id) for role, id in roles.items()}
-            # The one class that keeps the file's template. GPT-2 would embed token types as if words.
-            config |= {
-                "tokenizer_class": "PreTrainedTokenizerFast",
-                "model_input_names": ["input_ids", "attention_mask"],
-            }
+            config["additional_special_tokens"] = list(tokens.values())  # Or collators would mask them.
+            config["model_input_names"] = [
+                "input_ids",
+                "attention_mask",
+            ]  # GPT-2 embeds token types as words.
         (folder / "tokenizer.json").write_text(backend.to_str(), encoding="utf-8")
         limit = {"model_max_length": max_length} if max_length else {}
         write_json(folder / "tokenizer_config.json", {**config, **limit})

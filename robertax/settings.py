@@ -61,6 +61,9 @@ class MaskingSettings:
 @dataclass(frozen=True)
 class TrainSettings:
     init: str | None = setting(None, "What `--init` gives: the model to start from.", free=True)
+    domain: str | None = setting(
+        None, "What `pretrain --domain` gives: the prompt of that model to train with."
+    )
     steps: int = setting(500_000, "Updates in all; in `lifelong`, of a stage.", least=1, below=2**31)
     batch_size: int = setting(8192, "Rows in an update, over all devices.", least=1, most=2**20)
     microbatch_size: int | None = setting(

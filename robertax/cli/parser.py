@@ -52,7 +52,7 @@ _COMMANDS = {
     "prepare": ("Tokenize text into a token store", "text --tokenizer [--text-field] --out"),
     "pretrain": (
         "Pretrain a model, or resume a run",
-        "config [--data] [--valid] [--tokenizer] [--init] [--text-field] --out",
+        "config [--data] [--valid] [--tokenizer] [--init] [--domain] [--text-field] --out",
     ),
     "evaluate": ("Measure a model's loss and perplexity", "model [--data] [--domain] [--text-field]"),
     "predict": ("Fill in a <mask>, or guess the next token", "model texts [--top] [--domain]"),
@@ -98,6 +98,8 @@ def parse(words: list[str]) -> dict[str, Any]:
         is_value = before in _OPTIONS and before.startswith("--") and before != "--json"
         if _OVERRIDE.fullmatch(word) and not is_value and ("/" not in word or not Path(word).exists()):
             key, _, value = word.partition("=")
+            if words[0] == "lifelong" and "=" in before and "." not in key and Path(value).exists():
+                raise UserError(f"{word} needs an option of its own before it, such as --domain")
             overrides[key] = value
         else:
             rest.append(word)

@@ -9,6 +9,7 @@ from robertax.training.run_folder import RunFolder
 
 class LifelongFolder(RunFolder):
     kind = "lifelong"
+    resuming = "keep its settings (lifelong.stage_lengths gives a new stage other steps)"
 
     @property
     def known(self) -> list[str]:

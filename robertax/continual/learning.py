@@ -13,7 +13,8 @@ from data_pipeline.order import Batches, Mixture
 from data_pipeline.tokenizers import Tokenizer
 from robertax.continual.baselines import STRENGTHS, Distilling, importance
 from robertax.continual.folder import LifelongFolder
-from robertax.continual.memory import StoredRows, with_prompt
+from robertax.continual.memory import StoredRows
+from robertax.continual.prompts import with_prompt
 from robertax.continual.stages import Stage
 from robertax.models.architecture import Architecture
 from robertax.models.model import Model

@@ -5,10 +5,9 @@ from pathlib import Path
 import numpy as np
 
 from data_pipeline.folders import Json, read_manifest
-from data_pipeline.formats import Prompted, Rows
+from data_pipeline.formats import Rows
 from data_pipeline.order import shuffle
 from data_pipeline.tokenizers import Vocabulary
-from robertax.models.architecture import Architecture
 
 _ROWS_AT_ONCE = 4096
 
@@ -27,10 +26,6 @@ class StoredRows:
 
     def read(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return np.array(self._tokens[rows], np.int32), self._lengths[rows]
-
-
-def with_prompt(rows: Rows, domain: str | None, model: Architecture, vocabulary: Vocabulary) -> Rows:
-    return Prompted(rows, model.prompt_id(domain, vocabulary), model.prompt_column, vocabulary.pad)
 
 
 def write_domain(

@@ -48,7 +48,7 @@ def grow_optimizer_state(state: Any, growth: Growth, fresh: Any) -> Any:
         place = jax.tree_util.keystr(path)
         name = next((entry.key for entry in path if getattr(entry, "key", None) in after), None)
         if name is None:
-            return old[place]
+            return old[place] if jnp.shape(old[place]) == jnp.shape(new) else new
         source = _source_name(name, growth)
         value = old[place.replace(repr(name), repr(source))]
         # A factored statistic, such as Adafactor's, has only some of its parameter's axes.

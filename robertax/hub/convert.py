@@ -39,7 +39,12 @@ def export_model(
     domain: str | None = None,
 ) -> None:
     ours = {_PROMPTS: architecture.prompts, _DOMAIN: domain} if architecture.prompts else {}
-    write_json(folder / "config.json", hub_config(architecture, vocabulary) | ours)
+    config = hub_config(architecture, vocabulary)
+    write_json(folder / "config.json", config | ours)
+    if architecture.prompts and architecture.is_causal:
+        ends = {key: value for key, value in config.items() if key.endswith("_token_id")}
+        prompts = [architecture.prompt_id(name, vocabulary) for name in architecture.prompts]
+        write_json(folder / "generation_config.json", ends | {"suppress_tokens": prompts})
     weights = to_hub_weights(architecture, params)
     (folder / "model.safetensors").write_bytes(save(weights, metadata={"format": "pt"}))
 

@@ -16,6 +16,7 @@ from robertax.settings import Settings
 
 class RunFolder:
     kind = "run"
+    resuming = "repeat its command to resume it"
 
     def __init__(self, path: Path):
         self.path, self.checkpoints = path, path / "checkpoints"
@@ -72,7 +73,7 @@ class RunFolder:
         ]
         if changes:
             raise UserError(
-                f"{self.path} was started with {', '.join(changes)}: repeat its command to resume it, "
+                f"{self.path} was started with {', '.join(changes)}: {self.resuming}, "
                 f"or choose a new --out (with --init {self.path} to go on from its weights)"
             )
 

@@ -26,7 +26,7 @@ Named: TypeAlias = Mapping[str, Paths] | Iterable[str]
 
 # A name becomes a folder, a token and a column of a table.
 _NAME = re.compile(r"[^\W_][\w-]{0,39}")
-_SCORED = "validation_hashes.npy"
+_HASHES = _SCORED, _TRAINED = "validation_hashes.npy", "training_hashes.npy"
 
 
 @dataclass
@@ -71,16 +71,16 @@ def _pairs(option: str, given: Named | None) -> list[tuple[str, tuple[str, ...]]
 
 
 def prepare_domain(
-    domain: Domain, earlier: Iterable[str], run: LifelongFolder, tokenizer: Tokenizer, settings: Settings
+    domain: Domain, earlier: list[str], run: LifelongFolder, tokenizer: Tokenizer, settings: Settings
 ) -> Rows:
     """Its training rows, with room for a prompt, and without what an `earlier` domain scores."""
     assert domain.text is not None
     say(f"Domain {domain.name}")
     folder, vocabulary, length = run.rows_of(domain.name), tokenizer.vocabulary, settings.data.length - 1
     stores, valid_stores = (text.stores(tokenizer) for text in domain.text)
-    scored = {name: np.load(run.rows_of(name) / _SCORED) for name in earlier}
+    before = ([np.load(run.rows_of(name) / file, mmap_mode="r") for name in earlier] for file in _HASHES)
     try:
-        training, validation = split(stores, valid_stores, list(scored.values()))
+        training, validation = split(stores, valid_stores, *before)
     except UserError as error:
         raise UserError(f"domain {domain.name}: {error}") from None
     causal = settings.model.family == "gpt2"
@@ -88,12 +88,13 @@ def prepare_domain(
     memory = 0 if settings.lifelong.method == "naive" else settings.lifelong.memory_tokens
     request = {
         "text": _fingerprints(domain, tokenizer),
-        "documents": [int(chosen.sum()) for _, chosen in training],
+        "documents": [int(chosen.sum()) for _, chosen in training + validation],
         "rows": [length, causal, memory, settings.seed],
     }
 
     def write(draft: Path) -> Json:
         np.save(draft / _SCORED, hashes_of(validation))
+        np.save(draft / _TRAINED, hashes_of(training))
         summary = write_domain(draft, rows, validation_rows, vocabulary, memory, settings.seed)
         return summary | {"paths": [domain.paths, domain.valid_paths]}
 

@@ -5,6 +5,7 @@ import jax
 from data_pipeline.errors import UserError
 from data_pipeline.folders import Json, PathLike
 from data_pipeline.split import whole
+from robertax.continual.prompts import rows_for
 from robertax.parallel.mesh import make_mesh
 from robertax.parallel.startup import start_devices
 from robertax.recipes import Overrides, as_names, override, with_flags
@@ -12,7 +13,7 @@ from robertax.settings import Settings
 from robertax.training.state import StateLayout
 from robertax.workflows.data import Data, Paths
 from robertax.workflows.models import open_model
-from robertax.workflows.scoring import kept_rows, rows_of_text, score, scoring_settings
+from robertax.workflows.scoring import kept_rows, score, scoring_settings
 
 
 def evaluate(
@@ -29,19 +30,22 @@ def evaluate(
     """
     overrides = with_flags(overrides, {"data.text_field": text_field})
     override(Settings(), overrides)  # A mistake is reported before a download.
-    nothing = UserError("there is nothing to score: pass --data, or a lifelong run and its --domain")
-    if not as_names(data) and (domain is None or "data.length" in overrides):
-        raise nothing
+    if not as_names(data) and domain is None:
+        raise UserError("there is nothing to score: pass --data")
     saved = open_model(model)
     domain, settings = saved.choose_domain(domain), scoring_settings(saved, overrides)
+    length = settings.data.length
     mesh = make_mesh(settings.mesh, [saved.architecture], start_devices())
     if as_names(data):
         stores = Data(as_names(data), settings.data.text_field).stores(saved.tokenizer)
-        rows = rows_of_text(saved, whole(stores), settings.data.length, domain)
-    elif (kept := kept_rows(saved, domain)) is None:
-        raise nothing
-    else:
+        rows = rows_for(whole(stores), domain, saved.architecture, saved.tokenizer.vocabulary, length)
+    elif (kept := kept_rows(saved, domain, length)) is not None:
         rows = kept
+    else:
+        raise UserError(
+            f"{model} keeps no rows of {domain} with data.length={length}, as only the lifelong run "
+            "that learned it does: pass --data"
+        )
     shardings = StateLayout(saved.architecture, settings.optimizer, mesh).shardings
     params = jax.device_put(saved.params, shardings["params"])
     return score(saved.architecture, params, saved.tokenizer.vocabulary, rows, settings, mesh)

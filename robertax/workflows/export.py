@@ -20,8 +20,10 @@ def export(model: PathLike, *, out: PathLike, domain: str | None = None) -> Json
     if architecture.norm_weights:
         raise UserError(
             f"{model} is in mid-ramp after growth, and transformers would compute something else. "
-            + _how_to_finish(saved, local_path(model))
+            + _how_to_finish(saved, local_path(model), domain)
         )
+
+    domain = domain if domain in architecture.prompts else None
 
     def write(folder: Path) -> Json:
         export_model(folder, architecture, saved.params, saved.tokenizer.vocabulary, domain)
@@ -41,22 +43,18 @@ def export(model: PathLike, *, out: PathLike, domain: str | None = None) -> Json
     return {**build_once(target, "export", request, write)[1], "out": str(target)}
 
 
-def _how_to_finish(saved: SavedModel, folder: Path) -> str:
+def _how_to_finish(saved: SavedModel, folder: Path, domain: str | None) -> str:
     assert saved.run is not None
     data = saved.run.settings.data
-    words = [
-        "robertax",
-        "pretrain",
-        "finish_ramp",
-        "--init",
-        str(folder),
-        "--data",
-        *(data.train or ["TEXT"]),
-    ]
+    words = ["robertax", "pretrain", "finish_ramp", "--init", str(folder)]
+    domain = domain or next(reversed(saved.architecture.prompts), None)
+    words += ["--domain", domain] if domain else []
+    words += ["--data", *(data.train or ["TEXT"])]
     words += ["--valid", *data.valid] if data.valid else []
     words += ["--text-field", data.text_field] if data.text_field != "text" else []
     words += ["--out", f"{folder.resolve() if folder.name in ('', '..') else folder}-ramped"]
     command = shlex.join([*words, f"data.length={data.length}"])
+    command += "" if data.train else f" (TEXT is any text like {domain or 'what the model knows'})"
     if saved.step or saved.lifelong:
         return f"Repeat the command that was training it, or export the result of: {command}"
     return f"Any training finishes the ramp. Export the result of: {command}"

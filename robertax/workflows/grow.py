@@ -7,6 +7,7 @@ from data_pipeline.errors import UserError
 from data_pipeline.folders import Json, PathLike, local_path
 from data_pipeline.formats import Rows
 from data_pipeline.split import split, whole
+from robertax.continual.prompts import rows_for
 from robertax.growth import plan_growth
 from robertax.models.model import Model
 from robertax.parallel.mesh import make_mesh
@@ -18,7 +19,7 @@ from robertax.training.run_folder import RunFolder
 from robertax.training.state import StateLayout
 from robertax.workflows.data import Data, Paths
 from robertax.workflows.models import SavedModel, open_model
-from robertax.workflows.scoring import kept_rows, rows_of_text, score, scoring_settings
+from robertax.workflows.scoring import kept_rows, score, scoring_settings
 
 # Enough to see a change in the loss, since both models get the same rows and masks.
 _SCORED_TOKENS = 16384
@@ -57,20 +58,22 @@ def grow(
     before, after = growth.before, growth.after
     if not growth.enlarges:
         raise UserError(f"{model} already has {before.layers} layers of width {before.width}")
-    settings = replace(saved, architecture=after).shaping(settings, {})
-    if as_names(data):
-        settings = override(settings, {"data.train": data, "data.valid": ()})
+    # The grown run points to the text of its source, and never to what it was only scored on.
+    recorded = replace(settings, data=saved.run.settings.data) if saved.run else settings
+    recorded = override(
+        replace(saved, architecture=after).shaping(recorded, {}), {"train.domain": saved.domain}
+    )
     inputs = {"--init": saved.fingerprint, "domains": saved.domains, "grown": True}
     if run.has_begun and not run.is_grown:
         raise UserError(f"{run.path} already holds a run: choose a new --out")
-    run.require_same(settings, inputs)
+    run.require_same(recorded, inputs)
     if run.result:
-        say(f"{run.path} has already been grown")
+        say(f"{run.path} has already been grown, and its losses are those measured then")
         return _summary(run)
     mesh = make_mesh(settings.mesh, [before, after], start_devices())
-    rows = _rows_to_score(saved, settings, given=bool(as_names(data)))
+    rows = _rows_to_score(saved, settings, as_names(data))
 
-    with run.claim(settings, after, inputs):
+    with run.claim(recorded, after, inputs):
         saved.tokenizer.save(run.path)
         small = saved.state(StateLayout(before, settings.optimizer, mesh))
         large = StateLayout(after, settings.optimizer, mesh).grown(small, growth, carry_moments=growth.exact)
@@ -89,12 +92,12 @@ def grow(
     return _summary(run)
 
 
-def _rows_to_score(saved: SavedModel, settings: Settings, given: bool) -> Rows | None:
+def _rows_to_score(saved: SavedModel, settings: Settings, given: tuple[str, ...]) -> Rows | None:
     domain, data = saved.domain or next(reversed(saved.domains), None), settings.data
-    if not given and (kept := kept_rows(saved, domain)) is not None:
+    if not given and (kept := kept_rows(saved, domain, data.length)) is not None:
         return kept
     try:
-        text = Data(data.valid or data.train, data.text_field)
+        text = Data(given or data.valid or data.train, data.text_field)
         stores = text.stores(saved.tokenizer)
         chosen = whole(stores) if given or data.valid else split(stores, [])[1] if stores else []
     except UserError:
@@ -104,7 +107,7 @@ def _rows_to_score(saved: SavedModel, settings: Settings, given: bool) -> Rows |
     if not chosen:
         say("There is no text to measure the loss on; --data gives some")
         return None
-    return rows_of_text(saved, chosen, data.length, domain)
+    return rows_for(chosen, domain, saved.architecture, saved.tokenizer.vocabulary, data.length)
 
 
 def _summary(run: RunFolder) -> Json:

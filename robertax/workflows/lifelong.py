@@ -10,8 +10,9 @@ from data_pipeline.folders import Json, PathLike, local_path
 from robertax.continual.folder import LifelongFolder
 from robertax.continual.forgetting import history, stage_ends, write_table
 from robertax.continual.learning import StageRunner
-from robertax.continual.memory import StoredRows, with_prompt
+from robertax.continual.memory import StoredRows
 from robertax.continual.plot import draw
+from robertax.continual.prompts import with_prompt
 from robertax.continual.stages import Stage, plan_stages
 from robertax.models.architecture import Architecture
 from robertax.recipes import Overrides, Recipe, load_settings, with_flags
@@ -52,10 +53,8 @@ def lifelong(
     flags = {"data.text_field": text_field, "data.tokenizer": tokenizer, "train.init": init}
     overrides = with_flags(overrides, flags)
     settings = load_settings(config, overrides)
-    if settings.data.train or settings.data.valid:
-        raise UserError(
-            "data.train and data.valid do not apply: give --domain NAME=DATA and --valid NAME=DATA"
-        )
+    if settings.data.train or settings.data.valid or settings.train.domain:
+        raise UserError("data.train, data.valid and train.domain do not apply here: give --domain NAME=DATA")
     old, new = name_domains(known, domain, valid)
     if old and settings.train.init is None:
         raise UserError("--known stands in for what a model already knows, so it needs --init")
@@ -87,7 +86,11 @@ def lifelong(
             check_finished(each, run, encoder, settings.data.text_field)
     if finished:
         say(f"Already learned, and not read again: {', '.join(finished)}")
-    if run.result and len(finished) == len(everything):
+    if (
+        run.result
+        and len(finished) == len(everything)
+        and all((run.path / f).exists() for f in (_TABLE, _PLOT))
+    ):
         return _with_files(run.result, run)
 
     with run.claim(settings, architecture, inputs):

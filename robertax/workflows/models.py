@@ -22,15 +22,6 @@ from robertax.training.run_folder import RunFolder
 from robertax.training.state import StateLayout
 
 _SHAPE = ("family", "layers", "width", "heads", "mlp_width", "vocab_size", "max_length")
-_ON_THE_CARD = (
-    "seed",
-    "data.length",
-    "data.format",
-    "masking.",
-    "train.steps",
-    "train.batch_size",
-    "optimizer.",
-)
 
 
 @dataclass
@@ -42,7 +33,7 @@ class SavedModel:
     step: int = 0
     training: Json = field(default_factory=dict)  # What a model card may say.
     lifelong: LifelongFolder | None = None
-    domain: str | None = None  # Whose prompt an export applies.
+    domain: str | None = None  # Whose prompt it was exported or trained with.
     recorded_fingerprint: str | None = None  # Stands in for `params` when a run resumes.
 
     @property
@@ -61,14 +52,15 @@ class SavedModel:
         return list(dict.fromkeys([*learned, *self.architecture.prompts]))
 
     def choose_domain(self, asked: str | None) -> str | None:
-        if asked is not None and asked not in self.domains:
-            known = (
-                f"it knows {', '.join(self.domains)}" if self.domains else "only a lifelong run has domains"
-            )
+        domain, prompts = asked or self.domain, self.architecture.prompts
+        if asked not in (None, self.domain, *self.domains):
+            known = f"it knows {', '.join(self.domains)}" if self.domains else "only `lifelong` makes them"
             raise UserError(f"the model has no domain {asked}: {known}")
-        if not (asked or self.domain) and self.architecture.prompts:
-            say(f"Using no prompt. --domain chooses one of {', '.join(self.architecture.prompts)}")
-        return asked or self.domain
+        if domain is None and prompts:
+            say(f"Using no prompt. --domain chooses one of {', '.join(prompts)}")
+        elif domain and domain not in prompts:
+            say(f"Using no prompt, as the model learned {domain} without one")
+        return domain
 
     def state(self, layout: StateLayout) -> State:
         """On the devices, with the optimizer's moments if this is a run."""
@@ -92,7 +84,13 @@ def open_model(name: PathLike) -> SavedModel:
         if not lifelong.has_begun:
             raise UserError(f"{folder} has no checkpoint yet")
         saved = replace(_open_run(lifelong.begun()[-1][1].path), lifelong=lifelong)
-        if not lifelong.result:
+        saved.training = _origin(lifelong) | {"domains, in order": ", ".join(saved.domains)}
+        saved.training |= _card_settings(lifelong.settings, "lifelong.method", "growth.method")
+        if lifelong.result:
+            saved.training["average perplexity"] = round(
+                lifelong.result["stages"][-1]["average_perplexity"], 2
+            )
+        else:
             say(f"{folder} has stages left to run")
     elif kind == "run":
         saved = _open_run(folder)
@@ -113,18 +111,30 @@ def _open_run(folder: Path) -> SavedModel:
     settings, training = run.settings, {}
     params, progress = restore_params(run, Model(run.architecture).records)
     if progress.step:
-        training = asdict(progress) | {
-            "started from": "a model" if run.inputs["--init"] else "random weights"
-        }
+        training = asdict(progress) | _origin(run)
         if run.result and run.result["step"] == progress.step:
             unit = "nats" if run.architecture.is_causal else "nats, 15% masking"
             training[f"validation loss ({unit})"] = round(run.result["loss"], 4)
         else:
             say(f"{folder} has not finished: using step {progress.step:,} of {settings.train.steps:,}")
-        unused = ("masking.", "data.format") if run.architecture.is_causal else ()
-        flat = flatten(asdict(settings))
-        training |= {
-            key: flat[key] for key in flat if key.startswith(_ON_THE_CARD) and not key.startswith(unused)
-        }
+        training |= _card_settings(settings)
     architecture = run.architecture.after_ramp(settings.ramp_left(progress.step))
-    return SavedModel(architecture, params, Tokenizer.load(folder), run, progress.step, training)
+    return SavedModel(
+        architecture,
+        params,
+        Tokenizer.load(folder),
+        run,
+        progress.step,
+        training,
+        domain=settings.train.domain,
+    )
+
+
+def _origin(run: RunFolder) -> Json:
+    return {"started from": "a model" if run.inputs["--init"] else "random weights"}
+
+
+def _card_settings(settings: Settings, *also: str) -> Json:
+    masked = ("data.format", "masking.") if settings.model.family == "roberta" else ()
+    shown = ("seed", "data.length", "train.steps", "train.batch_size", "optimizer.", *masked, *also)
+    return {name: value for name, value in flatten(asdict(settings)).items() if name.startswith(shown)}

@@ -1,11 +1,13 @@
 """robertax pretrain"""
 
+from dataclasses import replace
+
 from data_pipeline.console import say
 from data_pipeline.errors import UserError
 from data_pipeline.folders import Json, PathLike, local_path
-from data_pipeline.formats import cut_rows
 from data_pipeline.order import shuffled
 from data_pipeline.split import split
+from robertax.continual.prompts import rows_for
 from robertax.models.parameters import initial_params
 from robertax.objectives.language_model import LanguageModelling
 from robertax.optim.optimizer import State
@@ -32,14 +34,16 @@ def pretrain(
     valid: Paths | None = None,
     tokenizer: PathLike | None = None,
     init: PathLike | None = None,
+    domain: str | None = None,
     text_field: str | None = None,
     overrides: Overrides | None = None,
 ) -> Json:
     """Pretrain into the run folder `out`, or resume it. Returns the final validation loss and perplexity.
 
     `config` is a recipe's name, a recipe file or a ConfigDict; `overrides` is like {"train.steps": 100}.
+    `domain` puts that prompt of the `init` model into every row.
     """
-    flags = {"data.train": data, "data.valid": valid, "data.text_field": text_field}
+    flags = {"data.train": data, "data.valid": valid, "data.text_field": text_field, "train.domain": domain}
     overrides = with_flags(overrides, flags | {"data.tokenizer": tokenizer, "train.init": init})
     settings = load_settings(config, overrides)
     if not settings.data.train:
@@ -51,7 +55,11 @@ def pretrain(
         Data(names, settings.data.text_field) for names in (settings.data.train, settings.data.valid)
     )
     start = starting_model(settings, run)
-    settings = start.shaping(settings, overrides) if start else settings
+    if start:
+        domain = start.choose_domain(settings.train.domain)
+        settings = start.shaping(replace(settings, train=replace(settings.train, domain=domain)), overrides)
+    elif settings.train.domain:
+        raise UserError("--domain names a prompt of the --init model, so it needs --init")
     run.require_same(settings)
     mesh = checked_mesh(settings, [starting_architecture(settings, start, UNKNOWN_VOCABULARY)])
 
@@ -70,7 +78,7 @@ def pretrain(
         say(f"{run.path} has already finished")
         return run.result
     rows, validation_rows = (
-        cut_rows(part, vocabulary, settings.data.length, architecture.is_causal)
+        rows_for(part, settings.train.domain, architecture, vocabulary, settings.data.length)
         for part in split(training_stores, validation_stores)
     )
 

@@ -6,10 +6,10 @@ from jax.sharding import Mesh
 
 from data_pipeline.console import say
 from data_pipeline.folders import Json
-from data_pipeline.formats import Rows, cut_rows
-from data_pipeline.split import Selection
+from data_pipeline.formats import Rows
 from data_pipeline.tokenizers import Vocabulary
-from robertax.continual.memory import StoredRows, with_prompt
+from robertax.continual.memory import StoredRows
+from robertax.continual.prompts import with_prompt
 from robertax.models.architecture import Architecture
 from robertax.models.parameters import Params
 from robertax.parallel.chips import chip_of
@@ -45,18 +45,12 @@ def scoring_settings(saved: SavedModel, overrides: Overrides, also_used: tuple[s
     return settings
 
 
-def rows_of_text(saved: SavedModel, text: list[Selection], length: int, domain: str | None) -> Rows:
-    model, vocabulary = saved.architecture, saved.tokenizer.vocabulary
-    if domain is None:
-        return cut_rows(text, vocabulary, length, model.is_causal)
-    return with_prompt(cut_rows(text, vocabulary, length - 1, model.is_causal), domain, model, vocabulary)
-
-
-def kept_rows(saved: SavedModel, domain: str | None) -> Rows | None:
-    """The validation rows of a domain, if the model is a lifelong run that has them."""
-    if not saved.lifelong or domain is None or domain not in saved.lifelong.begun_domains:
+def kept_rows(saved: SavedModel, domain: str | None, length: int) -> Rows | None:
+    """The validation rows of a domain, if the model is a lifelong run that has them at that length."""
+    run = saved.lifelong
+    if not run or domain is None or domain not in run.begun_domains or length != run.settings.data.length:
         return None
-    rows = StoredRows(saved.lifelong.rows_of(domain), "validation")
+    rows = StoredRows(run.rows_of(domain), "validation")
     return with_prompt(rows, domain, saved.architecture, saved.tokenizer.vocabulary)
 
 

@@ -27,9 +27,8 @@ def starting_model(settings: Settings, run: RunFolder) -> SavedModel | None:
         return None
     if run.has_begun and settings.train.init == run.settings.train.init:
         # Its weights are no longer needed, and by now it may be gone or have trained on.
-        return SavedModel(
-            run.architecture, {}, Tokenizer.load(run.path), recorded_fingerprint=run.inputs["--init"]
-        )
+        remembered = {"domain": run.settings.train.domain, "recorded_fingerprint": run.inputs["--init"]}
+        return SavedModel(run.architecture, {}, Tokenizer.load(run.path), **remembered)
     return open_model(settings.train.init)
 
 

@@ -53,6 +53,10 @@ def test_settings_may_stand_anywhere_and_paths_may_look_like_them():
         (["prepare", "corpus.txt"], "required: --tokenizer, --out"),
         (["pretrain", "tiny", "--data", "empty.txt", "--out", "run"], "empty.txt: the corpus is empty"),
         (["tokenizer", __file__, "--vocab-size", "300", "--out", "empty.txt/x"], "Not a directory"),
+        (
+            ["lifelong", "tiny", "--domain", "a=empty.txt", "b=empty.txt", "--out", "run"],
+            "an option of its own",
+        ),
         (["export", ".", "--out", "model"], "neither a run nor a Hugging Face model"),
     ],
 )

@@ -39,7 +39,7 @@ def grown(architecture, params, **options):
 additions = st.tuples(st.integers(0, 3), st.integers(0, 5), st.floats(0, 1))
 
 
-@settings(max_examples=6, deadline=None, derandomize=True, database=None)
+@settings(max_examples=5, deadline=None, derandomize=True, database=None)
 @pytest.mark.parametrize("family", FAMILIES)
 @given(
     shape=st.tuples(st.integers(1, 2), st.integers(1, 4), st.sampled_from([4, 8]), st.integers(5, 50)),

@@ -114,12 +114,16 @@ def test_an_export_applies_its_domains_prompt_in_stock_transformers(transformers
         tokenizer, plain = transformers.AutoTokenizer.from_pretrained(out), Tokenizer.load(tmp_path / "run")
         ids = plain.encode(text, framed=False)
         assert tokenizer(text)["input_ids"] == (prompt + ids if family == "gpt2" else [0, *prompt, *ids, 2])
+        assert {500, 501} < set(tokenizer.all_special_ids)
         logits = load(transformers, out)(**tokenizer(text, return_tensors="pt")).logits[0]
         expected = logits[-1 if family == "gpt2" else -3].softmax(0)
         for model, asked in [(tmp_path / "run", domain), (out, None)]:
             for guess in robertax.predict(model, text, domain=asked)["predictions"][0]:
                 assert guess["probability"] == pytest.approx(expected[guess["id"]].item(), rel=1e-4)
-    assert transformers.pipeline(task, out)(text, **({"max_new_tokens": 2} if family == "gpt2" else {}))
+    assert transformers.AutoTokenizer.from_pretrained(out, add_prefix_space=True).tokenize("the") == ["Ġthe"]
+    pipeline = transformers.pipeline(task, tmp_path / "for-a")
+    assert pipeline(text, **({"max_new_tokens": 2} if family == "gpt2" else {}))
+    assert family != "gpt2" or pipeline.model.generation_config.suppress_tokens == [500, 501]
 
 
 def test_predict_agrees_with_the_fill_mask_pipeline(transformers):

@@ -99,7 +99,12 @@ def imitation_cudnn(fault=None):
             calls[seed, direction] += 2 if fault == "backward runs ahead" and direction == "backward" else 1
             count = 0 if fault == "count stands still" else calls[seed, direction]
             rng = np.random.default_rng([0 if fault == "seed is ignored" else seed, count])
-            return rng.integers(0, 2**32, (len(query), 2), np.uint32)
+            if fault == "masks move along the rows":  # As on a real GPU, where they move along the heads.
+                return np.random.default_rng(seed).integers(0, 2**32, (99, 2), np.uint32)[count:][
+                    : len(query)
+                ]
+            keys = rng.integers(0, 2**32, (len(query), 2), np.uint32)
+            return keys[[0] * len(query)] if fault == "rows share" else keys
 
         def compute(direction, n, *qkv):
             shape = jax.ShapeDtypeStruct((len(query), 2), np.uint32)
@@ -122,6 +127,8 @@ def imitation_cudnn(fault=None):
     ("fault", "verdict"),
     [
         (None, "cuDNN$"),
+        ("masks move along the rows", "cuDNN$"),
+        ("rows share", "XLA.*repeats its masks"),
         ("no dropout", "XLA.*drops the wrong share"),
         ("count stands still", "XLA.*repeats its masks"),
         ("seed is ignored", "XLA.*repeats its masks"),

@@ -116,9 +116,14 @@ def test_each_baseline_forgets_less_than_naive_training(lifelong, tmp_path, doma
     common = {"train.steps": 40, "validation.every_steps": 40, "checkpoint.every_steps": 40}
     lifelong(tmp_path / "first", "a", common | {"lifelong.method": "naive"})
     forgetting = {}
-    for method in ("naive", "replay", "distill", "ewc", "mas"):
+    for method, strength in {"naive": None, "replay": None, "distill": None, "ewc": 30, "mas": 10}.items():
         start = {"init": tmp_path / "first", "known": {"a": domains["a"]}}
-        (stage,) = lifelong(tmp_path / method, "b", common | {"lifelong.method": method}, **start)["stages"]
+        (stage,) = lifelong(
+            tmp_path / method,
+            "b",
+            common | {"lifelong.method": method, "lifelong.strength": strength},
+            **start,
+        )["stages"]
         assert (stage["layers"], stage["width"]) == (1, 32)
         forgetting[method] = stage["average_increased_perplexity"]
     naive = forgetting.pop("naive")
@@ -138,9 +143,8 @@ def test_a_run_from_a_model_grows_at_once_and_outlives_it(lifelong, finished_run
         stage["perplexities"]["old"] - then, abs=0.01
     )
     shutil.rmtree(model)
-    assert (
-        lifelong(tmp_path / "run", "", domain={"b": "gone", "d": domains["a"]}, **start)["stages"][0] == stage
-    )
+    later = write_jsonl(tmp_path / "later.jsonl", english()[200:300])
+    assert lifelong(tmp_path / "run", "", domain={"b": "gone", "d": later}, **start)["stages"][0] == stage
 
 
 def test_evaluate_applies_the_domains_prompt(three_stages, domains):
@@ -169,6 +173,45 @@ def test_the_memory_is_training_text_that_no_domain_scores(lifelong, tokenizer, 
         tokens, lengths = memory.read(np.arange(len(memory)))
         assert 1000 <= lengths.sum() < 1000 + 31
         assert "QQQ" not in tokenizer.decode(tokens.ravel().tolist())
+
+
+def test_a_domain_scores_nothing_that_an_earlier_one_trained_on(lifelong, tokenizer, tmp_path):
+    old, new = [f"QQQ {text[:60]}" for text in english()[:100]], english()[100:200]
+    texts = {
+        name: write_jsonl(tmp_path / f"{name}.jsonl", some) for name, some in [("a", old), ("b", old + new)]
+    }
+    valid = {"a": write_jsonl(tmp_path / "va.jsonl", english()[200:205]), "b": texts["a"]}
+    settings = {"lifelong.method": "replay"}
+    with pytest.raises(robertax.UserError, match="domain b: earlier domains train on all of its validation"):
+        lifelong(tmp_path / "run", "", settings, domain=texts, valid=valid)
+    valid["b"] = write_jsonl(tmp_path / "vb.jsonl", old[:20] + new[:5])
+    lifelong(tmp_path / "run", "", settings, domain=texts, valid=valid)
+    scored = StoredRows(tmp_path / "run/domains/b", "validation")
+    assert "QQQ" not in tokenizer.decode(scored.read(np.arange(len(scored)))[0].ravel().tolist())
+
+
+def test_pretraining_goes_on_with_a_prompt_which_its_export_keeps(three_stages, domains, tmp_path):
+    robertax.export(three_stages[0], domain="b", out=tmp_path / "for-b")
+    robertax.grow(tmp_path / "for-b", width=48, out=tmp_path / "grown")
+    with pytest.raises(robertax.UserError, match="--domain b --data TEXT"):
+        robertax.export(tmp_path / "grown", out=tmp_path / "never")
+    arguments = {
+        "init": tmp_path / "grown",
+        "data": domains["b"],
+        "valid": domains["c"],
+        "out": tmp_path / "run",
+    }
+    short = {"train.steps": 4, "data.length": 32}
+    result = robertax.pretrain("finish_ramp", **arguments, overrides=short)
+    assert robertax.pretrain("finish_ramp", **arguments, domain="b", overrides=short) == result
+    expected = robertax.evaluate(
+        three_stages[0], domain="b", data=domains["c"], overrides={"validation.max_rows": 256}
+    )
+    assert read_metrics(tmp_path / "run")[0]["validation_loss"] == pytest.approx(expected["loss"], rel=1e-6)
+    robertax.export(tmp_path / "run", out=tmp_path / "model")
+    assert open_model(tmp_path / "model").domain == "b"
+    card = (tmp_path / "for-b/README.md").read_text()
+    assert "| started from | random weights |\n| domains, in order | a, b, c |" in card
 
 
 def test_gpt_learns_through_the_stages(lifelong, tmp_path):
