@@ -1,4 +1,4 @@
-"""ELLE at a size that learns five domains in under two minutes on two CPU cores. It grows twice."""
+"""ELLE at a size that goes through five domains in under two minutes on two CPU cores. It grows twice."""
 
 from ml_collections import ConfigDict
 from robertax.configs import tiny
