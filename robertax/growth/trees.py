@@ -101,7 +101,8 @@ def _widen(
     # Never quite 0 or 1.
     draws = (uniform(key, stream, value.shape)[0].clip(2**-24) for stream in range(3))
     if summed_axis is not None and (chosen := sources[summed_axis]) is not None:
-        parts = -jnp.log(next(draws)) if noise is None else jnp.ones_like(value)
+        # The floor keeps a total from zero where a chip's logarithm is rough near 1.
+        parts = 1e-3 - jnp.log(next(draws)) if noise is None else jnp.ones_like(value)
         totals = jax.ops.segment_sum(parts.swapaxes(0, summed_axis), chosen, old_shape[summed_axis])
         value *= parts / totals[chosen].swapaxes(0, summed_axis)
         if noise is not None:

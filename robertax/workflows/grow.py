@@ -80,10 +80,8 @@ def grow(
         result: Json = {"step": 0, "loss_before": None, "loss_after": None}
         if rows is not None:
             most = settings.validation.max_rows or max(1, _SCORED_TOKENS // settings.data.length)
-            sampled, vocabulary = (
-                override(settings, {"validation.max_rows": most}),
-                saved.tokenizer.vocabulary,
-            )
+            sampled = override(settings, {"validation.max_rows": most})
+            vocabulary = saved.tokenizer.vocabulary
             for key, architecture, state in [("loss_before", before, small), ("loss_after", after, large)]:
                 result[key] = score(architecture, state["params"], vocabulary, rows, sampled, mesh)["loss"]
         save_untrained(run, large, result)

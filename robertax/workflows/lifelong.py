@@ -86,11 +86,8 @@ def lifelong(
             check_finished(each, run, encoder, settings.data.text_field)
     if finished:
         say(f"Already learned, and not read again: {', '.join(finished)}")
-    if (
-        run.result
-        and len(finished) == len(everything)
-        and all((run.path / f).exists() for f in (_TABLE, _PLOT))
-    ):
+    is_reported = all((run.path / name).exists() for name in (_TABLE, _PLOT))
+    if run.result and len(finished) == len(everything) and is_reported:
         return _with_files(run.result, run)
 
     with run.claim(settings, architecture, inputs):
