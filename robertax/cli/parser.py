@@ -98,7 +98,8 @@ def parse(words: list[str]) -> dict[str, Any]:
         is_value = before in _OPTIONS and before.startswith("--") and before != "--json"
         if _OVERRIDE.fullmatch(word) and not is_value and ("/" not in word or not Path(word).exists()):
             key, _, value = word.partition("=")
-            if words[0] == "lifelong" and "=" in before and "." not in key and Path(value).exists():
+            is_setting = "." in key or key == "seed"
+            if words[0] == "lifelong" and "=" in before and not is_setting and Path(value).exists():
                 raise UserError(f"{word} needs an option of its own before it, such as --domain")
             overrides[key] = value
         else:

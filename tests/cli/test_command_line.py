@@ -72,3 +72,11 @@ def test_a_mistake_is_one_line_and_exit_code_2(words, message, capsys, tmp_path,
 def test_the_text_commands_do_not_import_jax():
     code = "import sys, robertax.cli.main; robertax.prepare, robertax.tokenizer; print('jax' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
+
+
+def test_a_seed_is_not_taken_for_a_domain_when_a_folder_has_its_name(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "1").mkdir()
+    assert parse(["lifelong", "tiny", "--domain", "a=x", "seed=1", "--out", "1"])["overrides"] == {
+        "seed": "1"
+    }
