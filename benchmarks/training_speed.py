@@ -20,6 +20,7 @@ from data_pipeline.tokenizers import Vocabulary
 from robertax.hub.convert import hub_config
 from robertax.models.architecture import Architecture
 from robertax.recipes import load_settings
+from robertax.training.metrics import read_records
 
 
 def run(*arguments: str) -> dict:
@@ -34,7 +35,7 @@ def pretrain(recipe: list[str], data: list[str], steps: int) -> dict:
     with tempfile.TemporaryDirectory() as out:
         short = [f"train.steps={steps}", f"log.every_steps={max(1, steps // 6)}", "validation.max_rows=8"]
         run("-m", "robertax", "pretrain", *recipe, *short, "--data", *data, "--out", out, "--json")
-        records = [json.loads(line) for line in Path(out, "metrics.jsonl").read_text().splitlines()]
+        records = read_records(Path(out))
     # The first record is the opening validation, and the second includes the warm-up.
     return {key: statistics.median(r[key] for r in records[2:]) for key in ("tokens_per_second", "data_wait")}
 

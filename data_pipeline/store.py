@@ -54,7 +54,7 @@ class StoreWriter(ExitStack):
         self._files = [self.enter_context((folder / f"{name}.bin").open("wb")) for name in _ARRAYS]
         self._digests = [hashlib.sha256() for _ in _ARRAYS]
         self._end = vocabulary.end
-        self._dtype = "<u2" if vocabulary.size <= 2**16 else "<u4"
+        self._dtype = vocabulary.dtype
         self._tokens = self._sentences = self._documents = 0
 
     def append(self, sentences: list[list[int]], last_sentences: dict[int, int]) -> None:

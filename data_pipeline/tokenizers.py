@@ -31,6 +31,11 @@ class Vocabulary:
     mask: int | None = 4
     special: tuple[int, ...] = (0, 1, 2, 3, 4)
 
+    @property
+    def dtype(self) -> str:
+        """Of ids on disk."""
+        return "<u2" if self.size <= 2**16 else "<u4"
+
 
 class Tokenizer:
     def __init__(self, backend: tokenizers.Tokenizer, prefix_space: bool = False):
@@ -133,10 +138,8 @@ class Tokenizer:
                 roles |= {"cls": vocabulary.start, "sep": vocabulary.end, "mask": vocabulary.mask}
             config |= {f"{role}_token": backend.id_to_token(id) for role, id in roles.items()}
             config["additional_special_tokens"] = list(tokens.values())  # Or collators would mask them.
-            config["model_input_names"] = [
-                "input_ids",
-                "attention_mask",
-            ]  # GPT-2 embeds token types as words.
+            # Without token types, which GPT-2 would embed as words.
+            config["model_input_names"] = ["input_ids", "attention_mask"]
         (folder / "tokenizer.json").write_text(backend.to_str(), encoding="utf-8")
         limit = {"model_max_length": max_length} if max_length else {}
         write_json(folder / "tokenizer_config.json", {**config, **limit})

@@ -4,6 +4,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from data_pipeline.errors import UserError
+from data_pipeline.formats import Rows
+from data_pipeline.tokenizers import Vocabulary
+from robertax.continual.memory import StoredRows
+from robertax.continual.prompts import with_prompt
+from robertax.models.architecture import Architecture
 from robertax.training.run_folder import RunFolder
 
 
@@ -32,6 +37,10 @@ class LifelongFolder(RunFolder):
 
     def rows_of(self, domain: str) -> Path:
         return self.path / "domains" / domain
+
+    def rows(self, domain: str, name: str, model: Architecture, vocabulary: Vocabulary) -> Rows:
+        """A domain's `memory` or `validation`, with the prompt that `model` has for it."""
+        return with_prompt(StoredRows(self.rows_of(domain), name), domain, model, vocabulary)
 
     def begun(self) -> list[tuple[int, RunFolder]]:
         """The runs that have a checkpoint, in order, each with the number of its stage."""

@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from robertax.continual.folder import LifelongFolder
-from robertax.training.metrics import by_domain, read_records
+from robertax.training.metrics import DOMAIN_METRIC, by_domain, read_records
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ def stage_ends(points: Sequence[Point]) -> list[Point]:
 def write_table(path: Path, points: Sequence[Point]) -> None:
     rows = [asdict(point) for point in points]
     for row in rows:
-        row |= {f"perplexity/{name}": value for name, value in row.pop("perplexities").items()}
+        row |= {DOMAIN_METRIC + name: value for name, value in row.pop("perplexities").items()}
     with path.open("w", newline="", encoding="utf-8") as file:
         writer = csv.DictWriter(file, list(rows[-1]))
         writer.writeheader()

@@ -13,7 +13,6 @@ from data_pipeline.order import Batches, Mixture
 from data_pipeline.tokenizers import Tokenizer
 from robertax.continual.baselines import STRENGTHS, Distilling, importance
 from robertax.continual.folder import LifelongFolder
-from robertax.continual.memory import StoredRows
 from robertax.continual.prompts import with_prompt
 from robertax.continual.stages import Stage
 from robertax.models.architecture import Architecture
@@ -102,8 +101,7 @@ class StageRunner:
         return restore_state(run, layout.abstract)[0]
 
     def _stored(self, domain: str, name: str) -> Rows:
-        rows = StoredRows(self.folder.rows_of(domain), name)
-        return with_prompt(rows, domain, self.stage.growth.after, self.tokenizer.vocabulary)
+        return self.folder.rows(domain, name, self.stage.growth.after, self.tokenizer.vocabulary)
 
     def _memory(self, domains: Sequence[str]) -> Rows:
         return Joined([self._stored(domain, "memory") for domain in domains], self.stage.settings.data.length)

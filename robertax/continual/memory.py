@@ -32,8 +32,7 @@ def write_domain(
     folder: Path, training: Rows, validation: Rows, vocabulary: Vocabulary, memory_tokens: int, seed: int
 ) -> Json:
     """The memory is whole training rows, drawn evenly and each at most once, up to `memory_tokens`."""
-    dtype = "<u2" if vocabulary.size <= 2**16 else "<u4"
-    summary: Json = {"dtype": dtype, "length": validation.read(np.arange(1))[0].shape[1]}
+    summary: Json = {"dtype": vocabulary.dtype, "length": validation.read(np.arange(1))[0].shape[1]}
     for name, rows, room in [("memory", training, memory_tokens), ("validation", validation, 2**62)]:
         summary[f"{name}_tokens"] = kept = 0
         with (
@@ -48,7 +47,7 @@ def write_domain(
                     shuffle(numbers, len(rows), seed) if name == "memory" else numbers
                 )
                 taken = lengths.cumsum() - lengths < room - kept
-                file.write(tokens[taken].astype(dtype).data)
+                file.write(tokens[taken].astype(vocabulary.dtype).data)
                 sizes.write(lengths[taken].astype("<i4").data)
                 summary[f"{name}_tokens"] = kept = kept + int(lengths[taken].sum())
     return summary

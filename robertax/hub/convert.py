@@ -70,6 +70,7 @@ def to_hub_weights(architecture: Architecture, params: Params) -> dict[str, np.n
 
 
 def from_hub_weights(architecture: Architecture, weights: dict[str, np.ndarray]) -> Params:
+    """Takes each array out of `weights`, so that the model is never in memory twice."""
     family, layout = FAMILIES[architecture.family], _layout(architecture)
     params: Params = {}
     if strays := [name for name in weights if name not in layout and not re.fullmatch(family.unused, name)]:
@@ -77,9 +78,10 @@ def from_hub_weights(architecture: Architecture, weights: dict[str, np.ndarray])
     for theirs, parts in layout.items():
         if theirs not in weights:
             raise UserError(f"has no weight {theirs}: a {family.model_class} with its head is needed")
-        values = np.array_split(_swap_layout(weights[theirs], parts, family), len(parts), axis=-1)
+        found = weights.pop(theirs)
+        values = np.array_split(_swap_layout(found, parts, family), len(parts), axis=-1)
         if [value.shape for value in values] != [record.shape for record in parts.values()]:
-            raise UserError(f"has {theirs} of shape {weights[theirs].shape}, which config.json contradicts")
+            raise UserError(f"has {theirs} of shape {found.shape}, which config.json contradicts")
         params |= dict(zip(parts, map(np.ascontiguousarray, values), strict=True))
     return params
 

@@ -53,10 +53,8 @@ def bench(config: Recipe, *, overrides: Overrides | None = None) -> Json:
     compile_seconds = time.perf_counter() - began
     state = trainer.layout.new(initial_params(model.records, settings.seed))
     speeds: list[float] = []
-    steps, rows = (
-        1,
-        shuffled(RandomRows(vocabulary, settings.data.length), settings.train.batch_size, settings.seed),
-    )
+    steps = 1
+    rows = shuffled(RandomRows(vocabulary, settings.data.length), settings.train.batch_size, settings.seed)
     with closing(feed(rows, trainer, 0)) as batches, trainer.explaining_out_of_memory():
         for _ in range(1 + TIMINGS):
             began, tokens = time.perf_counter(), 0

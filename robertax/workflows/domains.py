@@ -14,6 +14,7 @@ from data_pipeline.errors import UserError
 from data_pipeline.folders import Json, build_once, read_manifest
 from data_pipeline.formats import Rows, cut_rows
 from data_pipeline.split import hashes_of, split
+from data_pipeline.store import Store
 from data_pipeline.tokenizers import Tokenizer
 from robertax.continual.folder import LifelongFolder
 from robertax.continual.memory import write_domain
@@ -87,7 +88,7 @@ def prepare_domain(
     rows, validation_rows = (cut_rows(part, vocabulary, length, causal) for part in (training, validation))
     memory = 0 if settings.lifelong.method == "naive" else settings.lifelong.memory_tokens
     request = {
-        "text": _fingerprints(domain, tokenizer),
+        "text": _fingerprints([stores, valid_stores]),
         "documents": [int(chosen.sum()) for _, chosen in training + validation],
         "rows": [length, causal, memory, settings.seed],
     }
@@ -117,12 +118,12 @@ def check_finished(domain: Domain, run: LifelongFolder, tokenizer: Tokenizer, te
         domain.open(text_field)
     except UserError:
         return
-    if _fingerprints(domain, tokenizer) != manifest["request"]["text"]:
+    if _fingerprints(text.stores(tokenizer) for text in domain.text or ()) != manifest["request"]["text"]:
         raise _different_text(domain, run)
 
 
-def _fingerprints(domain: Domain, tokenizer: Tokenizer) -> list[list[str]]:
-    return [[store.fingerprint for store in text.stores(tokenizer)] for text in domain.text or ()]
+def _fingerprints(parts: Iterable[list[Store]]) -> list[list[str]]:
+    return [[store.fingerprint for store in stores] for stores in parts]
 
 
 def _different_text(domain: Domain, run: LifelongFolder) -> UserError:

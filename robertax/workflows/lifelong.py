@@ -10,9 +10,7 @@ from data_pipeline.folders import Json, PathLike, local_path
 from robertax.continual.folder import LifelongFolder
 from robertax.continual.forgetting import history, stage_ends, write_table
 from robertax.continual.learning import StageRunner
-from robertax.continual.memory import StoredRows
 from robertax.continual.plot import draw
-from robertax.continual.prompts import with_prompt
 from robertax.continual.stages import Stage, plan_stages
 from robertax.models.architecture import Architecture
 from robertax.recipes import Overrides, Recipe, load_settings, with_flags
@@ -105,8 +103,10 @@ def lifelong(
             _keep_start(run, replace(start, architecture=architecture), settings, mesh)
         for stage in stages:
             if stage.domain not in finished:
-                StageRunner(run, stage, previous, encoder, mesh).run(rows[stage.domain], stage is stages[-1])
-                _report(run)
+                is_last = stage is stages[-1]
+                StageRunner(run, stage, previous, encoder, mesh).run(rows[stage.domain], is_last)
+                if not is_last:
+                    _report(run)
             previous = run.stage(stage.number, stage.domain)
         run.finish(result := _report(run))
     return _with_files(result, run)
@@ -140,7 +140,7 @@ def _keep_start(run: LifelongFolder, start: SavedModel, settings: Settings, mesh
         source = replace(start, run=folder, step=0) if folder.has_begun else start
         state, perplexities = source.state(StateLayout(model, settings.optimizer, mesh)), {}
         for name in run.known:
-            rows = with_prompt(StoredRows(run.rows_of(name), "validation"), name, model, vocabulary)
+            rows = run.rows(name, "validation", model, vocabulary)
             perplexities[name] = score(model, state["params"], vocabulary, rows, settings, mesh)["perplexity"]
         save_untrained(folder, state, {"step": 0, "perplexities": perplexities})
 

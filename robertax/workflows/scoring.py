@@ -8,8 +8,6 @@ from data_pipeline.console import say
 from data_pipeline.folders import Json
 from data_pipeline.formats import Rows
 from data_pipeline.tokenizers import Vocabulary
-from robertax.continual.memory import StoredRows
-from robertax.continual.prompts import with_prompt
 from robertax.models.architecture import Architecture
 from robertax.models.parameters import Params
 from robertax.parallel.chips import chip_of
@@ -50,8 +48,7 @@ def kept_rows(saved: SavedModel, domain: str | None, length: int) -> Rows | None
     run = saved.lifelong
     if not run or domain is None or domain not in run.begun_domains or length != run.settings.data.length:
         return None
-    rows = StoredRows(run.rows_of(domain), "validation")
-    return with_prompt(rows, domain, saved.architecture, saved.tokenizer.vocabulary)
+    return run.rows(domain, "validation", saved.architecture, saved.tokenizer.vocabulary)
 
 
 def score(
