@@ -28,6 +28,7 @@ lint: .venv/.has-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache --no-logo
 	$(BIN)/shellcheck -x tpu_scripts/*.sh tpu_scripts/*.sbatch
 
 .venv/.has-core: pyproject.toml

@@ -52,7 +52,7 @@ def imagine_h100(with_own_kernels):
     answers["robertax.training.execution.chip_of"] = Chip("gpu", "NVIDIA H100", None, "9.0")
     answers["robertax.training.trainer.chip_of"] = answers["robertax.training.execution.chip_of"]
     if with_own_kernels:
-        answers["robertax.kernels.operations._find_fault"] = None
+        answers["robertax.training.kernel_choice.find_fault"] = None
     for name, answer in answers.items():
         mock.patch(name, return_value=answer).start()
     jax.devices()  # Finds the plugin. jax.experimental.topologies would ask it for a real card.

@@ -7,12 +7,9 @@ import operator
 import os
 import pkgutil
 import runpy
-import traceback
-from bisect import bisect_left
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from importlib import import_module
-from importlib.util import find_spec
 from typing import Any, Literal, TypeAlias, get_args, get_origin
 
 from ml_collections import ConfigDict
@@ -20,8 +17,9 @@ from ml_collections import ConfigDict
 from data_pipeline.console import say
 from data_pipeline.errors import UserError
 from data_pipeline.storage.paths import PathLike, local_path
-from robertax.optim.schedule import require_warmup_fits
+from robertax import pacing
 from robertax.settings import Settings
+from robertax.user_code import user_code
 
 Recipe: TypeAlias = PathLike | ConfigDict
 Overrides = Mapping[str, Any]
@@ -92,33 +90,18 @@ def adapt(recipe: Settings, overrides: Overrides) -> Settings:
             f"train.first_batch_size={first} must divide train.batch_size={train.batch_size}, "
             f"into at most {_MOST_BATCH_SIZES:,} parts"
         )
-    # A folder of its logs would be found too, but has no origin.
-    if settings.log.wandb and not getattr(find_spec("wandb"), "origin", None):
-        raise UserError('log.wandb needs an extra: pip install ".[wandb]"')
     if optimizer.scaling != "off" and not optimizer.reference_batch_size:
         settings = override(settings, {"optimizer.reference_batch_size": recipe.train.batch_size})
     if train.tokens:
-        settings = override(settings, {"train.steps": _steps_for(settings, train.tokens)})
-    require_warmup_fits(settings)
+        settings = override(settings, {"train.steps": pacing.steps_for(settings, train.tokens)})
+    pacing.require_warmup_fits(settings)
     return settings
-
-
-def _steps_for(settings: Settings, tokens: int) -> int:
-    def total(steps: int) -> int:
-        train = dataclasses.replace(settings.train, steps=steps)
-        return dataclasses.replace(settings, train=train).tokens_before(steps)
-
-    if (steps := bisect_left(range(2**31), tokens, key=total)) == 2**31:
-        raise UserError(f"train.tokens={tokens:,} takes over 2**31 steps: raise train.batch_size")
-    return steps
 
 
 def with_flags(overrides: Overrides | None, flags: Overrides) -> dict[str, Any]:
     """The overrides, and the settings that a command's own arguments stand for."""
-    flat, given = (
-        flatten(overrides or {}),
-        {name: value for name, value in flags.items() if value is not None},
-    )
+    flat = flatten(overrides or {})
+    given = {name: value for name, value in flags.items() if value is not None}
     if twice := sorted(flat.keys() & given.keys()):
         raise UserError(f"{twice[0]} is given both as a setting and by its option: leave one out")
     return flat | given
@@ -197,11 +180,8 @@ def _load_recipe(name: str) -> ConfigDict:
     path = local_path(name)
     if not path.is_file():
         raise UserError(f"{name} is neither a file nor a shipped recipe ({', '.join(shipped)})")
-    try:
+    with user_code(path):
         config = runpy.run_path(str(path)).get("get_config", dict)()
-    except Exception as error:  # The user's own code: anything can go wrong in it.
-        lines = [f":{f.lineno}" for f in traceback.extract_tb(error.__traceback__) if f.filename == str(path)]
-        raise UserError(f"{path}{''.join(lines[-1:])}: {type(error).__name__}: {error}") from None
     if not isinstance(config, ConfigDict):
         raise UserError(f"{path} must define get_config(), returning an ml_collections.ConfigDict")
     return config

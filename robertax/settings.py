@@ -1,6 +1,6 @@
 """Every setting, declared once with its type, default and meaning. docs/settings.md is made from this."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from data_pipeline.documents.corpus import NEWEST_RULES
@@ -166,15 +166,6 @@ class TrainSettings:
     def ramp_steps(self) -> int:
         """Before the first full batch."""
         return round(self.batch_ramp * self.steps) * (self.smallest_batch < self.batch_size)
-
-    def size_after(self, done: int) -> int:
-        return self.rows_before(done + 1) - self.rows_before(done)
-
-    def rows_before(self, done: int) -> int:
-        """In the ramp, each multiple of the first size lasts as long as the others."""
-        first = self.smallest_batch
-        rises, steps = self.batch_size // first - 1, self.ramp_steps
-        return first * (done + sum(max(0, done + -rise * steps // rises) for rise in range(1, rises + 1)))
 
 
 @dataclass(frozen=True)
@@ -396,41 +387,6 @@ class Settings:
     guard: GuardSettings = GuardSettings()
     log: LogSettings = LogSettings()
     debug: DebugSettings = DebugSettings()
-
-    def ramp_left(self, done: int) -> float:
-        """The share of a widened model's ramp that is still to go after `done` steps."""
-        return max(0.0, 1 - done / max(1, round(self.growth.ramp * self.train.steps)))
-
-    def masking_rate(self, done: int) -> float:
-        first, last = self.masking.rate, self.masking.final_rate or self.masking.rate
-        return first + (last - first) * min(1, done / max(1, self.train.steps - 1))
-
-    def tokens_before(self, done: int) -> int:
-        """Rows times their length, so with any padding."""
-        short, rows = (self.train.rows_before(step) for step in (min(done, self._short_steps), done))
-        return short * (self.data.first_length or 0) + (rows - short) * self.data.length
-
-    def phases(self) -> list[tuple[int, "Settings"]]:
-        """The step at which each shape of batch ends, and the settings for it."""
-        data, train, phases = self.data, self.train, []
-        for end in sorted({self._short_steps, train.ramp_steps, train.steps} - {0}):
-            own_data = replace(data, length=data.first_length or 0) if end <= self._short_steps else data
-            own_train = train if end <= train.ramp_steps else replace(train, first_batch_size=None)
-            phases.append((end, replace(self, data=own_data, train=own_train)))
-        return phases
-
-    @property
-    def _short_steps(self) -> int:
-        data = self.data
-        return round(data.first_share * self.train.steps) * ((data.first_length or data.length) < data.length)
-
-    @property
-    def starts_short(self) -> bool:
-        return self.at_step(0).data.length < self.data.length
-
-    def at_step(self, step: int) -> "Settings":
-        """With the length at which that step was trained and is scored."""
-        return next(settings for end, settings in self.phases() if step <= end)
 
     @property
     def new_tokenizer_kind(self) -> str:

@@ -21,12 +21,11 @@ from robertax.models.model import Model
 from robertax.objectives.language_model import LanguageModelling
 from robertax.objectives.objective import Objective
 from robertax.optim.optimizer import State
-from robertax.parallel.transfer import place
 from robertax.settings import Settings
 from robertax.training.execution import model_for_mesh
 from robertax.training.first_weights import first_weights
 from robertax.training.loop import train
-from robertax.training.restoring import restore_state
+from robertax.training.restoring import restore_on_devices
 from robertax.training.run_folder import RunFolder
 from robertax.training.state import StateLayout
 from robertax.training.step import Past
@@ -45,11 +44,8 @@ class StageRunner:
     mesh: Mesh
 
     def run(self, rows: Rows, is_last: bool) -> None:
-        stage, architecture, start = (
-            self.stage,
-            self.stage.growth.after,
-            self._grown if self.previous else partial(self._new, rows),
-        )
+        stage, architecture = self.stage, self.stage.growth.after
+        start = self._grown if self.previous else partial(self._new, rows)
         shape = f"{architecture.layers} layers of width {architecture.width}"
         model = model_for_mesh(architecture, stage.settings, self.mesh)
         say(f"Stage {stage.number}, {stage.domain}: {model.size:,} parameters, {shape}")
@@ -111,8 +107,7 @@ class StageRunner:
         return state if self.stage.carries_moments else layout.new(state["params"])
 
     def _restored(self, run: RunFolder, architecture: Architecture) -> State:
-        layout = StateLayout(architecture, self.stage.settings.optimizer, self.mesh)
-        return place(restore_state(run, layout.abstract)[0], layout.shardings)
+        return restore_on_devices(run, StateLayout(architecture, self.stage.settings.optimizer, self.mesh))
 
     def _stored(self, domain: str, name: str) -> Rows:
         return self.folder.rows(domain, name, self.stage.growth.after, self.tokenizer.vocabulary)

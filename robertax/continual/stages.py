@@ -8,9 +8,9 @@ import numpy as np
 
 from data_pipeline.errors import UserError
 from data_pipeline.tokenizers import Vocabulary
+from robertax import pacing
 from robertax.growth import Growth, plan_growth
 from robertax.models.architecture import Architecture
-from robertax.optim.schedule import require_warmup_fits
 from robertax.recipes import override
 from robertax.settings import Settings
 
@@ -77,7 +77,7 @@ def plan_stages(
             raise UserError(
                 f"stage {number}, {domain}: {error} (see growth.layers and growth.width)"
             ) from None
-        require_warmup_fits(own)
+        pacing.require_warmup_fits(own)
         if is_elle and lifelong.prompts:
             growth = growth.with_prompt(domain, vocabulary)
         earlier = (*known, *domains[: number - 1])

@@ -17,9 +17,9 @@ Attend = Callable[[jax.Array, jax.Array, jax.Array, jax.Array, float, jax.Array 
 TPU_BLOCK = 128
 
 
-def same_example(numbers: jax.Array) -> jax.Array:
-    """bool [rows, 1, queries, keys]"""
-    return numbers[:, None, :, None] == numbers[:, None, None, :]
+def same_example(queries: jax.Array, keys: jax.Array) -> jax.Array:
+    """bool [rows, 1, queries, keys], from the number of each one's example."""
+    return queries[:, None, :, None] == keys[:, None, None, :]
 
 
 def xla_attention(
@@ -38,7 +38,7 @@ def xla_attention(
     columns = jnp.arange(length)
     places = columns[None] if places is None else places
     if extent.ndim == 2:
-        real = jnp.take_along_axis(extent, places, axis=1)[:, None, :, None] == extent[:, None, None, :]
+        real = same_example(jnp.take_along_axis(extent, places, axis=1), extent)
     else:
         real = columns < extent[:, None, None, None]
     if causal:

@@ -29,7 +29,7 @@ def cudnn_attention(
     """Dropout follows `stream` and XLA's own count of calls, not the rows' keys."""
     if extent.ndim == 2:
         masks: dict = {
-            "mask": same_example(extent),
+            "mask": same_example(extent, extent),
             "mask_type": MaskType.CAUSAL if causal else MaskType.NO_MASK,
         }
     else:

@@ -1,11 +1,10 @@
 """The learning rate of each step. It is an argument of the step, so changing it compiles nothing."""
 
 import math
-from bisect import bisect_left
 from collections.abc import Callable
-from functools import lru_cache
+from functools import partial
 
-from data_pipeline.errors import UserError
+from robertax import pacing
 from robertax.settings import Settings
 
 _POWERS = {"off": 0.0, "sqrt": 0.5, "linear": 1.0}
@@ -14,7 +13,7 @@ _POWERS = {"off": 0.0, "sqrt": 0.5, "linear": 1.0}
 def learning_rate(settings: Settings, done: int) -> float:
     """Of the update that follows `done` steps. On the host, as an optax schedule would stall the device."""
     optimizer, clock = settings.optimizer, _clock(settings)
-    now, top, end = clock(done), clock(_warmup_steps(settings)), clock(settings.train.steps)
+    now, top, end = clock(done), clock(pacing.warmup_steps(settings)), clock(settings.train.steps)
     if now < top:
         share = now / top
     elif optimizer.schedule == "linear":
@@ -27,7 +26,7 @@ def learning_rate(settings: Settings, done: int) -> float:
         share = min(1, (end - now) / min(optimizer.cooldown * end, end - top))
     else:
         share = 1
-    return peak_rate(settings, settings.train.size_after(done)) * share
+    return peak_rate(settings, pacing.size_after(settings.train, done)) * share
 
 
 def peak_rate(settings: Settings, batch_size: int) -> float:
@@ -36,26 +35,6 @@ def peak_rate(settings: Settings, batch_size: int) -> float:
     return optimizer.learning_rate * growth ** _POWERS[optimizer.scaling]
 
 
-def require_warmup_fits(settings: Settings) -> None:
-    if (warmup := _warmup_steps(settings)) > settings.train.steps:
-        name = "optimizer.warmup_" + ("steps" if settings.optimizer.warmup_tokens is None else "tokens")
-        raise UserError(f"{name} comes to {warmup:,} steps, and the run has only {settings.train.steps:,}")
-
-
-@lru_cache(maxsize=8)
-def _warmup_steps(settings: Settings) -> int:
-    optimizer, steps = settings.optimizer, settings.train.steps
-    if optimizer.warmup_tokens is not None:
-        tokens: float = optimizer.warmup_tokens
-    elif optimizer.warmup_steps is not None:
-        return optimizer.warmup_steps
-    elif settings.train.tokens:
-        tokens = optimizer.warmup * settings.tokens_before(steps)
-    else:
-        return round(optimizer.warmup * steps)
-    return bisect_left(range(2**31), tokens, key=settings.tokens_before)
-
-
 def _clock(settings: Settings) -> Callable[[int], int]:
     """The two differ only where the batch or the length changes."""
-    return settings.tokens_before if settings.train.tokens else int
+    return partial(pacing.tokens_before, settings) if settings.train.tokens else int

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import TypedDict
 
 import numpy as np
-from scipy import optimize, stats
+from scipy import optimize, special
 
 WITHIN, ABOVE, BELOW = (f"{where} the range tested" for where in ("within", "above", "below"))
 UNRESOLVED, TOO_FEW = (
@@ -40,7 +40,7 @@ def fit_critical_batch(sizes: Sequence[float], steps: Sequence[float], missed: S
     tried, gap = np.linspace(np.log(smallest / _REACH), np.log(largest * _REACH), 4001, retstep=True)
     near = tried[misfit(tried).argmin()]
     best = optimize.minimize_scalar(misfit, bounds=(near - gap, near + gap), options={"xatol": 1e-10})
-    passes = misfit(tried) <= best.fun * (1 + stats.f.ppf(CONFIDENCE, 1, spare) / spare)
+    passes = misfit(tried) <= best.fun * (1 + special.fdtri(1, spare, CONFIDENCE) / spare)
     passes[[0, -1]] |= np.abs(tried[[0, -1]] - near) < gap / 2  # The best may lie beyond an end.
     # Rounded, so that a bend which lies on the last size is within the range.
     critical, *passing = (float(f"{size:.6g}") for size in np.exp([best.x, best.x, *tried[passes]]))

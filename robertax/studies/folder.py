@@ -54,10 +54,8 @@ class SweepFolder(Folder):
 
     def cells(self) -> list[Cell]:
         """All that have started, and those of the last grid that have not. For one host to read."""
-        runs, planned = (
-            {name: self.run(name) for name in self._points},
-            set(self._manifest.get("planned", [])),
-        )
+        runs = {name: self.run(name) for name in self._points}
+        planned = set(self._manifest.get("planned", []))
         return [
             Cell(name, self._points[name], outcome_of(run) if run.starts else None)
             for name, run in runs.items()

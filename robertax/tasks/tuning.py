@@ -18,7 +18,7 @@ from robertax.models.model import Model
 from robertax.models.parameters import Params, initial_params
 from robertax.objectives.supervised import Supervised
 from robertax.optim.optimizer import State
-from robertax.optim.schedule import require_warmup_fits
+from robertax.pacing import require_warmup_fits
 from robertax.parallel.hosts import on_leader
 from robertax.recipes import override
 from robertax.settings import Settings

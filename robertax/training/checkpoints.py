@@ -78,9 +78,8 @@ class Checkpoints:
                     with checkpointer() as writer:
                         files = ocp.args.PyTreeSave(part, ocdbt_target_data_file_size=_FILE_BYTES)
                         writer.save((draft / name).resolve(), files)
-                    (draft / name / "commit_success.txt").write_bytes(
-                        b""
-                    )  # Orbax puts this host's path in it.
+                    # Orbax puts this host's path in it.
+                    (draft / name / "commit_success.txt").write_bytes(b"")
                 write_json(draft / PROGRESS, asdict(progress) | {"checksums": checksums(draft, ARRAYS)})
         except (OSError, ValueError) as error:
             raise UserError(

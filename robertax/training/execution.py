@@ -2,14 +2,13 @@
 
 from data_pipeline.console import say
 from robertax.kernels.attention import Kernel
-from robertax.kernels.choice import choose_attention
-from robertax.kernels.operations import choose_operations
 from robertax.models.architecture import Architecture
 from robertax.models.model import Model
 from robertax.models.transformer import Execution
 from robertax.parallel.chips import chip_of
 from robertax.parallel.mesh import AnyMesh
 from robertax.settings import Settings
+from robertax.training.kernel_choice import choose_attention, choose_operations
 
 
 def model_for_mesh(architecture: Architecture, settings: Settings, mesh: AnyMesh) -> Model:

@@ -10,6 +10,7 @@ import numpy as np
 from jax.sharding import NamedSharding
 
 from data_pipeline.order import Picked
+from robertax import pacing
 from robertax.objectives.objective import Batch
 from robertax.parallel.mesh import AnyMesh
 from robertax.parallel.sharding import BATCH_SPEC
@@ -44,8 +45,8 @@ def feed(batches: AnyBatches, trainer: Trainer, done: int) -> Generator[Batch, N
     places = own_places(size, trainer.microbatches, trainer.mesh)
 
     def load(step: int) -> Batch:
-        filled = places[places < settings.train.size_after(step)]
-        rates = np.full(len(filled), settings.masking_rate(step), np.float32)
+        filled = places[places < pacing.size_after(settings.train, step)]
+        rates = np.full(len(filled), pacing.masking_rate(settings, step), np.float32)
         batch = {name: x for name, x in dict(batches(step, filled), rates=rates).items() if name in wanted}
         if empty := len(places) - len(filled):  # While the batch grows, its shape stays.
             batch = {name: np.pad(x, [(0, empty), *[(0, 0)] * (x.ndim - 1)]) for name, x in batch.items()}

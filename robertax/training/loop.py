@@ -12,6 +12,7 @@ from data_pipeline.console import progress_bar, say
 from data_pipeline.errors import UserError
 from data_pipeline.folders import Json
 from data_pipeline.order import Shuffled
+from robertax import pacing
 from robertax.errors import CRASHED, Diverged, Interrupted, ending_of
 from robertax.optim.optimizer import State
 from robertax.optim.schedule import learning_rate
@@ -157,7 +158,7 @@ def _loop(
             asked = time.perf_counter()
             batch = next(coming)
             monitor.waited += time.perf_counter() - asked
-            rate, ramp = learning_rate(schedule, step), settings.ramp_left(step)
+            rate, ramp = learning_rate(schedule, step), pacing.ramp_left(settings, step)
             tick()
             state, outcome = step_function(state, batch, rate, ramp)
             step += 1

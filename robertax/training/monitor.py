@@ -9,6 +9,7 @@ import jax
 
 from data_pipeline.console import say
 from data_pipeline.folders import Json
+from robertax import pacing
 from robertax.errors import Diverged, Interrupted
 from robertax.models.parameters import Params
 from robertax.optim.optimizer import State
@@ -100,7 +101,7 @@ class Monitor:
 
     def _read(self, learning_rate: float, outcome: Json) -> None:
         before, model = self.progress, self.trainer.model.architecture
-        step, rows = before.step + 1, before.rows + self._settings.train.size_after(before.step)
+        step, rows = before.step + 1, before.rows + pacing.size_after(self._settings.train, before.step)
         self.progress = replace(before, step=step, tokens=before.tokens + outcome.pop("tokens"), rows=rows)
         parts = [outcome.pop(name) for name in ("signal", "noise") if name in outcome]
         self._bad_steps = 0 if outcome.pop("sound") else self._bad_steps + 1

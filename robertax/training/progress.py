@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 
+from robertax import pacing
 from robertax.settings import Settings
 from robertax.training.noise import moving_mean
 
@@ -45,15 +46,10 @@ class Progress:
 
     def watching(self, loss: float, settings: Settings) -> "Progress":
         """With the loss of its step."""
-        margin, size, length = (
-            settings.guard.spike or math.inf,
-            settings.train.size_after(self.step - 1),
-            settings.data.length,
-        )
-        watched, window = (
-            self.watched * (length == self.length) + 1,
-            max(_SMOOTHED_STEPS, _SMOOTHED_ROWS / size),
-        )
+        margin, length = settings.guard.spike or math.inf, settings.data.length
+        size = pacing.size_after(settings.train, self.step - 1)
+        watched = self.watched * (length == self.length) + 1
+        window = max(_SMOOTHED_STEPS, _SMOOTHED_ROWS / size)
         smoothed = self.smoothed + (loss - self.smoothed) / min(watched, window)
         level = smoothed + _ROW_NOISE / math.sqrt(watched * size) * (watched < window)
         if watched > 1:

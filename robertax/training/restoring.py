@@ -13,10 +13,12 @@ from data_pipeline.storage.files import fetched
 from robertax.models.parameters import Params, Records
 from robertax.optim.optimizer import State
 from robertax.parallel.hosts import gather, on_leader
+from robertax.parallel.transfer import place
 from robertax.parallel.watchdog import phase
 from robertax.training.checkpoints import brief, checkpointer, flat
 from robertax.training.progress import Progress
 from robertax.training.run_folder import RunFolder
+from robertax.training.state import StateLayout
 
 
 def restore_state(run: RunFolder, abstract: State, step: int | None = None) -> tuple[State, Progress]:
@@ -27,6 +29,10 @@ def restore_state(run: RunFolder, abstract: State, step: int | None = None) -> t
         jax.tree.structure(abstract["optimizer"]), [saved["optimizer"][name] for name in moments]
     )
     return {"params": saved["params"], "optimizer": optimizer}, progress
+
+
+def restore_on_devices(run: RunFolder, layout: StateLayout, step: int | None = None) -> State:
+    return place(restore_state(run, layout.abstract, step)[0], layout.shardings)
 
 
 def restore_params(run: RunFolder, records: Records) -> tuple[Params, Progress]:

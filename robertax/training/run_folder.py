@@ -9,6 +9,7 @@ from data_pipeline.errors import Unavailable, UserError
 from data_pipeline.folders import Json, write_manifest
 from data_pipeline.storage.locks import now
 from data_pipeline.tokenizers import Tokenizer
+from robertax import pacing
 from robertax.errors import DIVERGED, Ending, describe
 from robertax.models.architecture import Architecture
 from robertax.parallel.hosts import host_count, is_leader, on_leader, require_agreement
@@ -174,7 +175,7 @@ class RunFolder(Folder):
     def _is_adjustable(self, name: str) -> bool:
         model, settings = self.architecture, self.settings
         # Ramps and a first length are shares of the steps, so the run would jump in or out of them.
-        has_shares = model.norm_weights or settings.starts_short or settings.train.ramp_steps
+        has_shares = model.norm_weights or pacing.starts_short(settings) or settings.train.ramp_steps
         # The tokens so far are worked out from the batch size.
         counts_rows = settings.train.ramp_steps or settings.train.tokens or settings.optimizer.warmup_tokens
         is_bound = {

@@ -14,9 +14,8 @@ from data_pipeline.storage.paths import DRAFT, in_bucket
 ARRAYS, PROGRESS = ("params", "optimizer"), "progress/metadata"
 _OURS = {*ARRAYS, "progress", "_CHECKPOINT_METADATA", "commit_success.txt", DRAFT}
 _STEP = re.compile("0|[1-9][0-9]*")
-_DRAFTS = re.compile(
-    rf"{re.escape(SPARE)}|\d+\.orbax-checkpoint-tmp.*"
-)  # The second is from before format 5.
+# The second is from before format 5.
+_DRAFTS = re.compile(rf"{re.escape(SPARE)}|\d+\.orbax-checkpoint-tmp.*")
 
 
 class Shelf:

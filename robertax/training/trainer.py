@@ -11,6 +11,7 @@ from jax.sharding import PartitionSpec as P
 
 from data_pipeline.console import say
 from data_pipeline.errors import UserError
+from robertax import pacing
 from robertax.models.model import Model
 from robertax.objectives.objective import Batch, Objective
 from robertax.optim.optimizer import State
@@ -24,29 +25,26 @@ from robertax.training.microbatch import USABLE_MEMORY, divisors, microbatch_can
 from robertax.training.state import StateLayout
 from robertax.training.step import Outcome, Past, training_step
 
-# The settings that the compiled step does not depend on, each with a value to compare by.
-_SCHEDULE = {
-    name: DECLARED[name].default
-    for name in (
-        *(
-            "seed",
-            "model.start",
-            "model.start_bias",
-            "train.steps",
-            "train.tokens",
-            "train.batch_ramp",
-            "task.epochs",
-            "task.patience",
-        ),
-        *(f"optimizer.{name}" for name in ("learning_rate", "scaling", "reference_batch_size", "schedule")),
-        *(f"optimizer.{name}" for name in ("warmup", "warmup_steps", "warmup_tokens", "cooldown")),
-    )
-}
+# The settings that the compiled step does not depend on, by how their names begin.
+_SCHEDULE = (
+    *(
+        "seed",
+        "model.start",
+        "train.steps",
+        "train.tokens",
+        "train.batch_ramp",
+        "task.epochs",
+        "task.patience",
+    ),
+    *("optimizer.learning_rate", "optimizer.scaling", "optimizer.reference_batch_size"),
+    *("optimizer.schedule", "optimizer.warmup", "optimizer.cooldown"),
+)
+_DEFAULT_SCHEDULE = {name: field.default for name, field in DECLARED.items() if name.startswith(_SCHEDULE)}
 
 
 def without_schedule(settings: Settings) -> Settings:
     """Equal for runs that can share a trainer."""
-    return override(settings, _SCHEDULE)
+    return override(settings, _DEFAULT_SCHEDULE)
 
 
 class Trainer:
@@ -130,7 +128,7 @@ class Trainer:
             self._steps["plain"] = self.compile()
         if (
             self.model.architecture.norm_weights
-            and self.settings.ramp_left(done)
+            and pacing.ramp_left(self.settings, done)
             and "ramp" not in self._steps
         ):
             say("Compiling the step for the ramp")

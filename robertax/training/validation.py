@@ -14,6 +14,7 @@ from data_pipeline.folders import Json
 from data_pipeline.order import evenly, validation_batch
 from data_pipeline.rows import Rows
 from data_pipeline.tokenizers import Vocabulary
+from robertax import pacing
 from robertax.errors import Diverged
 from robertax.models.model import Model
 from robertax.models.parameters import Params
@@ -98,7 +99,7 @@ class PerplexityJudge:
         return step in self._due
 
     def metrics(self, params: Params, step: int, should_stop: Callable[[], bool]) -> Json | None:
-        if metrics := self._validator.metrics(params, self._settings.ramp_left(step), should_stop):
+        if metrics := self._validator.metrics(params, pacing.ramp_left(self._settings, step), should_stop):
             best = min(by_domain(metrics).values(), default=metrics["validation_perplexity"])
             was_lost, self._is_lost = self._is_lost, best > math.e * self._model.architecture.vocab_size
             if self._is_lost and not was_lost:

@@ -1,6 +1,7 @@
 """Mirrors a run's metrics to Weights & Biases, if `log.wandb` names a project."""
 
 from dataclasses import asdict
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,13 @@ from data_pipeline.errors import Unavailable, UserError
 from data_pipeline.folders import fingerprint
 from data_pipeline.storage.paths import in_bucket
 from robertax.settings import Settings
+
+
+def require_wandb(settings: Settings) -> None:
+    """Before the text is prepared, which may take hours."""
+    # A folder of its logs would be found too, but has no origin.
+    if settings.log.wandb and not getattr(find_spec("wandb"), "origin", None):
+        raise UserError("log.wandb needs its client: pip install wandb")
 
 
 def open_wandb(folder: Path, settings: Settings, began: str) -> Any:

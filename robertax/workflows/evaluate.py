@@ -21,7 +21,13 @@ from robertax.tasks.splits import find_splits, one_split
 from robertax.workflows.data import Data, Paths
 from robertax.workflows.models import HEAD_NAMES, SavedModel, open_model
 from robertax.workflows.scoring import kept_rows, score, scoring_settings
-from robertax.workflows.task_setup import SCORING_SETTINGS, Fields, scoring_setup, task_settings, with_fields
+from robertax.workflows.task_setup import (
+    TASK_SCORING_SETTINGS,
+    Fields,
+    scoring_setup,
+    task_settings,
+    with_fields,
+)
 
 
 @on_every_host
@@ -75,7 +81,7 @@ def _score_task(
     saved: SavedModel, task: Task, data: tuple[str, ...], domain: str | None, overrides: Json
 ) -> Json:
     settings = task_settings(task, saved, overrides, domain, as_tuned=True)
-    name_idle(overrides, (*SCORING_SETTINGS, "task.split"))
+    name_idle(overrides, (*TASK_SCORING_SETTINGS, "task.split"))
     setup, split = scoring_setup(saved, task, settings), settings.task.split
     splits = find_splits(task, data)
     files = {"": one_split(splits, split, data[0])}

@@ -1,6 +1,7 @@
 """From stores to the batches of each phase, for `pretrain` and `inspect`."""
 
 from collections.abc import Sequence
+from functools import partial
 from itertools import islice
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ from data_pipeline.order import Batches, Shuffled
 from data_pipeline.rows import Rows
 from data_pipeline.split import Selection
 from data_pipeline.tokenizers import Vocabulary
+from robertax import pacing
 from robertax.continual.prompts import rows_for
 from robertax.models.architecture import Architecture
 from robertax.settings import Settings
@@ -43,5 +45,7 @@ def feeding(
                 f"{name} has nothing to train on but validation text, duplicates or single tokens"
             )
     weights, train, copies = settings.data.weights or (1.0,), settings.train, settings.masking.static_copies
-    batches = Shuffled(sources, train.batch_size, settings.seed, weights, copies, ramp=train.rows_before)
+    batches = Shuffled(
+        sources, train.batch_size, settings.seed, weights, copies, ramp=partial(pacing.rows_before, train)
+    )
     return Feeding(sources, weights, batches)

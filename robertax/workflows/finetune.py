@@ -22,9 +22,16 @@ from robertax.tasks.submission import ARCHIVE, submission_files, write_archive
 from robertax.tasks.trials import Trial, paper_table, plan_trials, summarize
 from robertax.tasks.tuning import Tuner
 from robertax.training.run_folder import RunFolder
+from robertax.training.wandb_log import require_wandb
 from robertax.workflows.data import Paths
 from robertax.workflows.models import SavedModel, open_model
-from robertax.workflows.task_setup import SCORING_SETTINGS, Fields, task_settings, with_fields, with_new_head
+from robertax.workflows.task_setup import (
+    TASK_SCORING_SETTINGS,
+    Fields,
+    task_settings,
+    with_fields,
+    with_new_head,
+)
 
 _TRAINING_SETTINGS = (
     *("seed", "model.", "optimizer.", "checkpoint.", "guard.bad_steps", "log.", "debug.", "growth.ramp"),
@@ -55,7 +62,7 @@ def finetune(
     """
     overrides, tasks = with_fields(overrides, text_field, label_field), find_tasks(task)
     trials, is_suite = plan_trials(grid, seeds, overrides), len(tasks) > 1
-    name_idle(overrides, SCORING_SETTINGS + _TRAINING_SETTINGS)
+    name_idle(overrides, TASK_SCORING_SETTINGS + _TRAINING_SETTINGS)
     domains = [name.strip() or None for name in (domain or "").split(",")]
     if len(domains) not in (1, len(tasks)):
         raise UserError(
@@ -64,8 +71,9 @@ def finetune(
     if is_suite and valid:
         raise UserError("--valid is for one task: put each task's dev set in its folder")
     folder = (SuiteFolder if is_suite else TaskFolder)(as_path(out))
+    require_wandb(given := override(Settings(), overrides))
     # All is read first, so that no file can fail hours later.
-    sets = _read(tasks, as_names(data), as_names(valid), override(Settings(), overrides))
+    sets = _read(tasks, as_names(data), as_names(valid), given)
     saved = open_model(model, any_head=True)
     jobs = [
         _Job(saved, each, sets[each.name], trials, overrides, saved.choose_domain(name))

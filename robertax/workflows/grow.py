@@ -8,6 +8,7 @@ from data_pipeline.folders import Json
 from data_pipeline.rows import Rows
 from data_pipeline.split import split, whole
 from data_pipeline.storage.paths import PathLike, as_path
+from robertax import pacing
 from robertax.continual.prompts import rows_for
 from robertax.growth import plan_growth
 from robertax.models.model import Model
@@ -65,7 +66,9 @@ def grow(
         raise UserError(f"{model} already has {before.layers} layers of width {before.width}")
     # The grown run points to the text of its source, and never to what it was only scored on.
     recorded = (
-        replace(settings, data=replace(saved.run.settings.at_step(saved.step).data, first_length=None))
+        replace(
+            settings, data=replace(pacing.at_step(saved.run.settings, saved.step).data, first_length=None)
+        )
         if saved.run
         else settings
     )

@@ -17,6 +17,7 @@ from data_pipeline.storage.paths import PathLike, as_path, in_bucket
 from data_pipeline.store import Store
 from data_pipeline.tokenizers import Tokenizer
 from data_pipeline.tokenizers.pieces import piece_of
+from robertax import pacing
 from robertax.continual.folder import LifelongFolder
 from robertax.continual.prompts import rows_for
 from robertax.models.architecture import Architecture
@@ -106,7 +107,7 @@ def _describe_run(path: Path, tokenizer: Tokenizer, overrides: Overrides) -> _De
     override(Settings(), overrides)
     name_idle(overrides, effective)
     applied = {name: value for name, value in flatten(overrides).items() if name.startswith(effective)}
-    settings = override(run.settings, applied).at_step(0)
+    settings = pacing.at_step(override(run.settings, applied), 0)
     model.require_room(vocabulary, settings.data.length)
     facts: Json = {"family": model.family, "layers": model.layers, "width": model.width}
     runs = [each for _, each in lifelong.runs() if each.starts or each.has_begun] if lifelong else []

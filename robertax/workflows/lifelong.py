@@ -9,6 +9,7 @@ from data_pipeline.errors import UserError
 from data_pipeline.folders import Json
 from data_pipeline.storage.files import replacing
 from data_pipeline.storage.paths import PathLike, as_path
+from robertax import pacing
 from robertax.continual.folder import LifelongFolder
 from robertax.continual.forgetting import history, stage_ends, write_table
 from robertax.continual.learning import StageRunner
@@ -22,6 +23,7 @@ from robertax.recipes import Overrides, Recipe, load_settings, with_flags
 from robertax.settings import Settings
 from robertax.training.checkpoints import save_untrained
 from robertax.training.state import StateLayout
+from robertax.training.wandb_log import require_wandb
 from robertax.workflows.domains import Named, check_finished, name_domains, prepare_domain
 from robertax.workflows.models import SavedModel
 from robertax.workflows.scoring import score
@@ -62,7 +64,7 @@ def lifelong(
     cures = {
         "resume.skip_steps=0": settings.resume.skip_steps,
         "data.weights=none": settings.data.weights,
-        "data.first_length=none": settings.starts_short,
+        "data.first_length=none": pacing.starts_short(settings),
         "train.first_batch_size=none": settings.train.first_batch_size,
         "data.format=full-sentences": settings.data.format != "full-sentences",
     }
@@ -70,6 +72,7 @@ def lifelong(
         raise UserError(
             f"lifelong trains on plain rows in one shape, a domain at a time: add {' '.join(needed)}"
         )
+    require_wandb(settings)
     old, new = name_domains(known, domain, valid)
     if old and settings.train.init is None:
         raise UserError("--known stands in for what a model already knows, so it needs --init")

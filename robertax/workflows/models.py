@@ -12,6 +12,7 @@ from data_pipeline.errors import UserError
 from data_pipeline.folders import Json, fingerprint, on_disk, read_manifest
 from data_pipeline.storage.paths import PathLike
 from data_pipeline.tokenizers import Tokenizer
+from robertax import pacing
 from robertax.continual.folder import LifelongFolder
 from robertax.hub.convert import import_model
 from robertax.hub.locate import MODEL_FILES, locate
@@ -22,12 +23,11 @@ from robertax.optim.optimizer import State
 from robertax.parallel.hosts import require_agreement
 from robertax.parallel.mesh import make_mesh
 from robertax.parallel.startup import start_devices
-from robertax.parallel.transfer import place
 from robertax.recipes import Overrides, flatten
 from robertax.settings import Settings
 from robertax.tasks.folders import TaskFolder
 from robertax.training.best import BestWeights
-from robertax.training.restoring import restore_params, restore_state
+from robertax.training.restoring import restore_on_devices, restore_params
 from robertax.training.run_folder import RunFolder
 from robertax.training.state import StateLayout, place_params
 
@@ -40,20 +40,8 @@ HEAD_NAMES = {
 }
 # What a fine-tuned model remembers, so that it reads text as it did in training.
 _TASK_SETTINGS = (
-    "data.length",
-    "data.text_field",
-    *(
-        f"task.{name}"
-        for name in (
-            "name",
-            "pair_field",
-            "label_field",
-            "question_tokens",
-            "stride",
-            "answer_tokens",
-            "null_threshold",
-        )
-    ),
+    *("data.length", "data.text_field", "task.name", "task.pair_field", "task.label_field"),
+    *("task.question_tokens", "task.stride", "task.answer_tokens", "task.null_threshold"),
 )
 _SHAPE = ("family", "layers", "width", "heads", "mlp_width", "vocab_size", "max_length")
 
@@ -114,7 +102,7 @@ class SavedModel:
         if ((own := self.run.settings.optimizer.name) == "muon") != (layout.optimizer_name == "muon"):
             say(f"The moments start afresh, as those of {self.run.path} are for optimizer.name={own}")
             return layout.new(self.params)
-        return place(restore_state(self.run, layout.abstract, self.step)[0], layout.shardings)
+        return restore_on_devices(self.run, layout, self.step)
 
     def on_devices(self, settings: Settings) -> tuple[Mesh, Params]:
         mesh = make_mesh(settings.mesh, [self.architecture], start_devices())
@@ -188,7 +176,7 @@ def _open_run(folder: Path) -> SavedModel:
         else:
             say(f"{folder} has not finished: using step {progress.step:,} of {settings.train.steps:,}")
         training |= _card_settings(settings)
-    architecture = run.architecture.after_ramp(settings.ramp_left(progress.step))
+    architecture = run.architecture.after_ramp(pacing.ramp_left(settings, progress.step))
     return SavedModel(
         architecture,
         params,
@@ -230,7 +218,7 @@ def _origin(run: RunFolder) -> Json:
 
 def _card_settings(settings: Settings, *also: str) -> Json:
     masked = ("data.format", "masking.") if settings.model.family != "gpt2" and not settings.task.name else ()
-    phases = ("data.first_",) if settings.starts_short else ()
+    phases = ("data.first_",) if pacing.starts_short(settings) else ()
     also += ("train.first_batch_size", "train.batch_ramp") if settings.train.ramp_steps else ()
     shown = ("seed", "data.length", *phases, "train.steps", "train.batch_size", "optimizer.", *masked, *also)
     optimizer, values = settings.optimizer, flatten(asdict(settings))

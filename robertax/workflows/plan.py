@@ -9,6 +9,7 @@ from jax.sharding import Mesh
 from data_pipeline.errors import UserError
 from data_pipeline.folders import Json
 from data_pipeline.tokenizers import Vocabulary
+from robertax import pacing
 from robertax.continual.baselines import STRENGTHS, Distilling
 from robertax.continual.prompts import domain_format
 from robertax.continual.stages import plan_stages
@@ -99,9 +100,9 @@ def phases_of(settings: Settings, vocabulary: Vocabulary, stages: int | None = N
     grows = any(settings.growth.layers + settings.growth.width)
     if not (stages or grows or settings.lifelong != LifelongSettings()):
         begin = 0
-        for end, own in settings.phases():
+        for end, own in pacing.phases(settings):
             name = f"length {own.data.length}" + ", batch ramp" * bool(own.train.first_batch_size)
-            rows = settings.train.rows_before(end) - settings.train.rows_before(begin)
+            rows = pacing.rows_before(settings.train, end) - pacing.rows_before(settings.train, begin)
             yield Phase(name, model, own, end - begin, mean_batch_size=rows / (end - begin))
             begin = end
         return

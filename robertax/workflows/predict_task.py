@@ -14,7 +14,7 @@ from robertax.tasks.dataset import Example, text_of
 from robertax.tasks.kinds import encode, read_examples
 from robertax.tasks.predictor import Predictor
 from robertax.workflows.models import SavedModel
-from robertax.workflows.task_setup import SCORING_SETTINGS, scoring_setup, task_settings
+from robertax.workflows.task_setup import TASK_SCORING_SETTINGS, scoring_setup, task_settings
 
 # For a model that does not name its task. One that answers questions may then abstain.
 _USUAL_TASKS = {"classification": "classify", "choice": "race", "span": "squad2"}
@@ -24,14 +24,10 @@ class Asker:
     """Puts texts to a model as its own task would."""
 
     def __init__(self, saved: SavedModel, domain: str | None, overrides: Json):
-        self._saved, self._task = (
-            saved,
-            TASKS[saved.task.get("task.name") or _USUAL_TASKS[saved.architecture.head]],
-        )
-        self._setup = scoring_setup(
-            saved, self._task, task_settings(self._task, saved, overrides, domain, as_tuned=True)
-        )
-        name_idle(overrides, SCORING_SETTINGS)
+        task = TASKS[saved.task.get("task.name") or _USUAL_TASKS[saved.architecture.head]]
+        self._saved, self._task = saved, task
+        self._setup = scoring_setup(saved, task, task_settings(task, saved, overrides, domain, as_tuned=True))
+        name_idle(overrides, TASK_SCORING_SETTINGS)
 
     def read(self, files: Sequence[Path], options: Sequence[str]) -> list[Example]:
         if options:

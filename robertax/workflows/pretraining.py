@@ -12,6 +12,7 @@ from data_pipeline.split import split
 from data_pipeline.storage.paths import PathLike
 from data_pipeline.store import Store
 from data_pipeline.tokenizers import Tokenizer, Vocabulary
+from robertax import pacing
 from robertax.continual.prompts import rows_for
 from robertax.models.architecture import Architecture
 from robertax.models.model import Model
@@ -27,6 +28,7 @@ from robertax.training.run_folder import RunFolder
 from robertax.training.state import StateLayout
 from robertax.training.trainer import Trainer, without_schedule
 from robertax.training.validation import PerplexityJudge
+from robertax.training.wandb_log import require_wandb
 from robertax.workflows.data import Data, Paths
 from robertax.workflows.feeding import feeding
 from robertax.workflows.start import (
@@ -67,6 +69,7 @@ class Pretraining:
             raise UserError(f"resume.from_step rolls a run back, and {run.path} holds none")
         if run.is_grown:
             raise UserError(f"{run.path} holds a grown model: pass it as --init, and choose a new --out")
+        require_wandb(settings)
         settings = run.with_own_rules(settings, overrides)
         self._training = Data(settings.data.train, settings.data, weighted=True)
         self._validation = Data(settings.data.valid, settings.data)
@@ -124,12 +127,12 @@ class Pretraining:
                     override(own, {"data.short_pairs": 0}),
                 ),
             )
-            for end, own in settings.phases()
+            for end, own in pacing.phases(settings)
         ]
         with run.claim(settings, architecture, inputs, sources):
             if not run.has_begun:
                 run.keep_tokenizer(self._tokenizer)
-            begin, rows_before = 0, settings.train.rows_before
+            begin, rows_before = 0, partial(pacing.rows_before, settings.train)
             for end, own, fed, validation_rows in phases:
                 is_last, rows, begin = end == settings.train.steps, rows_before(end) - rows_before(begin), end
                 if not is_last and min(run.steps(), default=0) > end:
@@ -163,9 +166,8 @@ class Pretraining:
 
     @cached_property
     def _stores(self) -> tuple[list[Store], list[Store]]:
-        return self._training.stores(self._tokenizer, self._run), self._validation.stores(
-            self._tokenizer, self._run
-        )
+        tokenizer, run = self._tokenizer, self._run
+        return self._training.stores(tokenizer, run), self._validation.stores(tokenizer, run)
 
     def _trainer(self, settings: Settings, trainers: Trainers) -> Trainer:
         if (key := without_schedule(settings)) not in trainers:

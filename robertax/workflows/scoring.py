@@ -7,6 +7,7 @@ from jax.sharding import Mesh
 from data_pipeline.folders import Json
 from data_pipeline.rows import Rows
 from data_pipeline.tokenizers import Vocabulary
+from robertax import pacing
 from robertax.models.architecture import Architecture
 from robertax.models.parameters import Params
 from robertax.parallel.chips import chip_of
@@ -17,26 +18,18 @@ from robertax.training.microbatch import useful_rows
 from robertax.training.validation import Validator, final_score
 from robertax.workflows.models import SavedModel
 
-_EFFECTIVE = (
-    "data.length",
-    "data.format",
-    "data.text_field",
-    "data.documents",
-    "data.text_rules",
-    "validation.max_rows",
-    "mesh.",
-    "train.microbatch_size",
-    "train.precision",
-    "train.attention",
-    "train.kernels",
-    "train.products",
+# What bears on any score, by how its name begins.
+SCORING_SETTINGS = (
+    *("data.length", "data.text_field", "validation.max_rows", "mesh.", "train.microbatch_size"),
+    *("train.precision", "train.attention", "train.kernels", "train.products"),
 )
+_EFFECTIVE = (*SCORING_SETTINGS, "data.format", "data.documents", "data.text_rules")
 
 
 def scoring_settings(saved: SavedModel, overrides: Overrides, also_used: tuple[str, ...] = ()) -> Settings:
     """A run is scored as it scored itself, but on this machine's mesh."""
     trained = (
-        saved.run.settings.at_step(saved.step)
+        pacing.at_step(saved.run.settings, saved.step)
         if saved.run
         else override(Settings(), {"data.length": saved.architecture.max_length})
     )

@@ -9,6 +9,7 @@ from data_pipeline.errors import UserError
 from data_pipeline.prepare import learn_tokenizer
 from data_pipeline.storage.paths import as_path
 from data_pipeline.tokenizers import Tokenizer, Vocabulary
+from robertax import pacing
 from robertax.hub.locate import open_tokenizer
 from robertax.models.architecture import Architecture
 from robertax.parallel.hosts import on_leader
@@ -59,7 +60,7 @@ def vocabulary_without_text(settings: Settings) -> Vocabulary:
 
 def checked_mesh(settings: Settings, models: Sequence[Architecture]) -> Mesh:
     mesh = make_mesh(settings.mesh, models, start_devices())
-    for _, own in settings.phases():
+    for _, own in pacing.phases(settings):
         rows_per_device(own.train, row_shards(mesh))
     return mesh
 

@@ -10,6 +10,7 @@ from data_pipeline.console import say
 from data_pipeline.errors import UserError
 from data_pipeline.folders import Json
 from data_pipeline.storage.paths import PathLike, as_path
+from robertax import pacing
 from robertax.errors import Diverged
 from robertax.grid import Grid, points_of, read_grid
 from robertax.parallel.chips import ASSUMED_MFU, chip_of
@@ -37,7 +38,7 @@ class _Job(NamedTuple):
 
     @property
     def tokens(self) -> int:
-        return self.settings.tokens_before(self.settings.train.steps)
+        return pacing.tokens_before(self.settings, self.settings.train.steps)
 
 
 @on_every_host
@@ -87,7 +88,7 @@ def sweep(
 def _defaults(folder: SweepFolder, config: Recipe, overrides: Json, points: Sequence[Json]) -> Json:
     """Every run validates often, so on few rows: the same for all, in every later command too."""
     runs = [load_settings(config, overrides | point) for point in points]
-    rows, recipe = min(run.train.rows_before(run.train.steps) for run in runs), runs[0].validation
+    rows, recipe = min(pacing.rows_before(run.train, run.train.steps) for run in runs), runs[0].validation
     defaults = {
         "validation.max_rows": recipe.max_rows or max(_LEAST_VALIDATED, round(rows * _VALIDATED_SHARE))
     }

@@ -14,15 +14,12 @@ from robertax.tasks.catalog import Task
 from robertax.tasks.dataset import Setup
 from robertax.tasks.labels import label_key, named_outputs
 from robertax.workflows.models import HEAD_NAMES, SavedModel
+from robertax.workflows.scoring import SCORING_SETTINGS
 
 Fields = str | Sequence[str]
-SCORING_SETTINGS = (
-    "data.length",
-    "data.text_field",
-    "validation.max_rows",
-    "mesh.",
-    *(f"train.{name}" for name in ("microbatch_size", "precision", "attention", "kernels", "products")),
-    *(f"task.{name}" for name in ("pair_", "label", "question_", "stride", "answer_", "null_")),
+TASK_SCORING_SETTINGS = (
+    *SCORING_SETTINGS,
+    *("task.pair_", "task.label", "task.question_", "task.stride", "task.answer_", "task.null_"),
 )
 
 

@@ -12,6 +12,7 @@ import pytest
 import robertax
 from data_pipeline.order import Shuffled
 from data_pipeline.storage.locks import lock
+from robertax import pacing
 from robertax.cli.main import main
 from robertax.recipes import load_settings
 from robertax.training import loop, state
@@ -171,7 +172,9 @@ def test_noise_drift_and_one_hard_batch_are_no_spike(size, losses, is_spike):
 def test_the_higher_loss_of_a_second_length_phase_is_no_spike():
     settings, progress = load_settings("bert_base", {"train.steps": 2000}), Progress()
     for step in range(1, 2001):
-        progress = replace(progress, step=step).watching(2 + 3 * (step > 1800), settings.at_step(step))
+        progress = replace(progress, step=step).watching(
+            2 + 3 * (step > 1800), pacing.at_step(settings, step)
+        )
     assert not progress.spikes
 
 

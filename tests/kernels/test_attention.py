@@ -10,12 +10,12 @@ from jax._src.cudnn import fused_attention_stablehlo
 from jax.experimental import io_callback
 from jax.sharding import AbstractMesh
 
-from robertax.kernels import choice, cudnn, splash
+from robertax.kernels import cudnn, splash
 from robertax.kernels.attention import xla_attention
 from robertax.models.parameters import initial_params
 from robertax.parallel.chips import Chip
 from robertax.parallel.mesh import AXES
-from robertax.training import execution
+from robertax.training import execution, kernel_choice
 from tests.builders import make_trainer, random_batch, random_params, relative_error, take_steps
 
 H100 = Chip("gpu", "NVIDIA H100 80GB HBM3", 60 * 2**30, "9.0")
@@ -101,7 +101,7 @@ def test_splash_gives_the_same_step_with_rows_and_heads_sharded(monkeypatch):
     monkeypatch.setattr(
         execution,
         "choose_attention",
-        lambda _, mesh, __, *rest: choice.choose_attention(V5E, mesh, "bfloat16", *rest),
+        lambda _, mesh, __, *rest: kernel_choice.choose_attention(V5E, mesh, "bfloat16", *rest),
     )
     fused = make_trainer(settings | {"mesh.tensor": 2}, devices=4)
     assert fused.model.execution.attention.description == "splash"
@@ -123,7 +123,7 @@ def test_splash_gives_the_same_step_with_rows_and_heads_sharded(monkeypatch):
     ],
 )
 def test_the_choice_of_kernel_is_explained(chip, devices, precision, length, dropout, description):
-    kernel = choice.choose_attention(
+    kernel = kernel_choice.choose_attention(
         chip, AbstractMesh((devices, 1, 1), AXES), precision, length, 64, dropout
     )
     assert kernel.description.startswith(description)
@@ -178,7 +178,7 @@ def imitation_cudnn(fault=None):
 @pytest.mark.parametrize("causal", [False, True])
 def test_cudnn_dropout_is_used_only_if_it_passes_its_trial(monkeypatch, fault, verdict, causal):
     monkeypatch.setattr(cudnn, "cudnn_attention", imitation_cudnn(fault))
-    kernel = choice.choose_attention(
+    kernel = kernel_choice.choose_attention(
         H100, AbstractMesh((1, 1, 1), AXES), "bfloat16", 512, 64, 0.1, causal=causal
     )
     assert re.match(verdict, kernel.description)
@@ -210,7 +210,7 @@ def test_the_step_lowers_for_cuda_with_cudnn_and_a_seed_for_each_layer(monkeypat
 def test_with_remat_cudnn_runs_only_without_dropout(monkeypatch):
     monkeypatch.setattr(cudnn, "cudnn_attention", imitation_cudnn())
     choose = partial(
-        choice.choose_attention, H100, AbstractMesh((1, 1, 1), AXES), "bfloat16", 512, 64, remat=True
+        kernel_choice.choose_attention, H100, AbstractMesh((1, 1, 1), AXES), "bfloat16", 512, 64, remat=True
     )
     assert (choose(0.0).description, choose(0.1).attend) == ("cuDNN", xla_attention)
 

@@ -22,6 +22,7 @@ from robertax.models.architecture import Architecture
 from robertax.parallel.chips import Chip
 from robertax.parallel.mesh import AXES
 from robertax.parallel.targets import Target
+from robertax.training.kernel_choice import choose_operations
 from tests.builders import make_trainer, relative_error
 
 H100 = Chip("gpu", "NVIDIA H100 80GB HBM3", 60 * 2**30, "9.0")
@@ -156,7 +157,7 @@ def test_the_step_lowers_for_eight_h100s_with_mosaic_and_fp8(overrides, kernels)
 )
 def test_kernels_that_cannot_run_give_way_and_say_why(monkeypatch, chip, precision, widths, description):
     monkeypatch.setattr(operations, "_TRIAL_LENGTH", 16)
-    chosen = operations.choose_operations(chip, ONE_DEVICE, precision, shaped(*widths), mosaic=True, fp8=True)
+    chosen = choose_operations(chip, ONE_DEVICE, precision, shaped(*widths), mosaic=True, fp8=True)
     assert re.search(description, chosen.description)
     assert (chosen.norm, chosen.gelu) == (xla_norm, xla_gelu)
     assert (chosen.product is fp8_product) == description.endswith("$")
@@ -171,9 +172,7 @@ def test_mosaic_is_used_only_if_it_passes_its_trial(interpreted, monkeypatch, is
     monkeypatch.setattr(operations, "_TRIAL_LENGTH", 4)
     if is_faulty:
         monkeypatch.setattr(mosaic, "in_stream", lambda keys, _: keys)
-    chosen = operations.choose_operations(
-        H100, ONE_DEVICE, "bfloat16", shaped(64, 128), mosaic=True, fp8=False
-    )
+    chosen = choose_operations(H100, ONE_DEVICE, "bfloat16", shaped(64, 128), mosaic=True, fp8=False)
     assert chosen.norm is (xla_norm if is_faulty else mosaic.mosaic_norm)
     assert chosen.description.endswith("does not match the reference" if is_faulty else ": Mosaic")
 

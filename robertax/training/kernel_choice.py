@@ -1,12 +1,17 @@
-"""Picks the attention kernel for a mesh. The description says why, and goes into the log."""
+"""Picks the kernels for a mesh. Each description says why, and goes into the log."""
 
+from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import jax
 from jax.sharding import PartitionSpec as P
 
 from robertax.kernels import cudnn
 from robertax.kernels.attention import TPU_BLOCK, Attend, Kernel, xla_attention
+from robertax.kernels.fp8 import fp8_product
+from robertax.kernels.operations import XLA, Operations, find_fault
+from robertax.models.architecture import Architecture
 from robertax.parallel.chips import Chip
 from robertax.parallel.mesh import AnyMesh
 
@@ -79,3 +84,30 @@ def _on_each_shard(attend: Attend, mesh: AnyMesh) -> Attend:
         return local(q, k, v, extent)
 
     return sharded
+
+
+def choose_operations(
+    chip: Chip, mesh: AnyMesh, precision: str, model: Architecture, mosaic: bool, fp8: bool
+) -> Operations:
+    chosen, notes, widths = XLA, [], (model.width, model.mlp_width)
+
+    def ask(topic: str, name: str, obstacle: str | None, tolerance: float, **kernels: Any) -> Operations:
+        if chip.compute_capability != "9.0" or precision != "bfloat16":
+            obstacle = "needs a Hopper GPU and bfloat16"
+        if not obstacle and chip.is_present:
+            obstacle = find_fault(
+                Operations("", **kernels), widths, model.dropout, model.family == "gpt2", tolerance
+            )
+        notes.append(f"{topic}: XLA, as {name} {obstacle}" if obstacle else f"{topic}: {name}")
+        return chosen if obstacle else replace(chosen, **kernels)
+
+    if mosaic:
+        from robertax.kernels.mosaic import mosaic_gelu, mosaic_norm  # Pallas is slow to import.
+
+        obstacle = "cannot be split over mesh.tensor" if mesh.shape["tensor"] > 1 else None
+        if widths[0] > 1024 or any(width % 64 for width in widths):  # A wider token overflows the registers.
+            obstacle = "needs widths that are multiples of 64, and a model.width of at most 1024"
+        chosen = ask("Norm and GELU", "Mosaic", obstacle, 0.02, gelu=mosaic_gelu, norm=mosaic_norm)
+    if fp8:
+        chosen = ask("Products", "fp8", None, 0.15, product=fp8_product)
+    return replace(chosen, description=". ".join(notes))
