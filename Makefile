@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 DEMO := runs/quickstart
 
-.PHONY: quickstart test test-hosts test-peers lint
+.PHONY: quickstart test test-hosts test-peers test-examples lint
 
 quickstart: .venv/.has-core
 	$(BIN)/python examples/python_docs.py $(DEMO)
@@ -24,12 +24,15 @@ test-hosts: .venv/.has-test
 test-peers: .venv/.has-test .venv/.has-peers
 	$(BIN)/pytest -q -m peer
 
+test-examples: .venv/.has-test .venv/.has-peers
+	$(BIN)/pytest -q -m examples
+
 lint: .venv/.has-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache --no-logo
-	$(BIN)/shellcheck -x tpu_scripts/*.sh tpu_scripts/*.sbatch
+	$(BIN)/shellcheck -x tpu_scripts/*.sh tpu_scripts/*.sbatch examples/*.sh
 
 .venv/.has-core: pyproject.toml
 	$(PYTHON) -m venv .venv

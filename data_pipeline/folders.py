@@ -24,7 +24,7 @@ from data_pipeline.storage.paths import DRAFT, SCRATCH, cache_folder, in_bucket
 
 MANIFEST = "robertax.json"
 # Every version that was ever released must still open: see docs/formats.md before changing one.
-FORMAT_VERSIONS = {"run": 6, "lifelong": 5} | dict.fromkeys(
+FORMAT_VERSIONS = {"run": 7, "lifelong": 6} | dict.fromkeys(
     (
         "store",
         "domain",

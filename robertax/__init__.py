@@ -22,6 +22,8 @@ if TYPE_CHECKING:
     from robertax.workflows.sweep import sweep
     from robertax.workflows.tokenizer import tokenizer
 
+__version__ = "0.1.0"
+
 __all__ = [
     "Diverged",
     "Interrupted",

@@ -7,6 +7,7 @@ import operator
 import os
 import pkgutil
 import runpy
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from importlib import import_module
@@ -70,8 +71,12 @@ def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def load_settings(recipe: Recipe, overrides: Overrides | None = None) -> Settings:
-    config = recipe if isinstance(recipe, ConfigDict) else _load_recipe(str(recipe))
-    return adapt(override(Settings(), config.to_dict()), overrides or {})
+    return adapt(load_recipe(recipe), overrides or {})
+
+
+def load_recipe(recipe: Recipe) -> Settings:
+    config = recipe if isinstance(recipe, ConfigDict) else _config_of(str(recipe))
+    return override(Settings(), config.to_dict())
 
 
 def adapt(recipe: Settings, overrides: Overrides) -> Settings:
@@ -148,6 +153,8 @@ def checked(name: str, given: Any) -> Any:
         return None
     if kind == tuple[str, ...]:
         return as_names(given)
+    if name == "train.objective" and isinstance(given, type):
+        return _name_of(given)
     if kind is str or text in get_args(kind):
         return text
     if kind is bool and text.lower() in ("true", "false", "1", "0"):
@@ -160,6 +167,16 @@ def checked(name: str, given: Any) -> Any:
     raise UserError(f"{name}={text} is not allowed: it must be {describe_type(name)}")
 
 
+def _name_of(objective: type) -> str:
+    name = f"{objective.__module__}:{objective.__qualname__}"
+    if getattr(sys.modules.get(objective.__module__), objective.__qualname__, None) is not objective:
+        raise UserError(
+            f"train.objective={name} cannot be found by that name: define the class at the top level of "
+            "a module or notebook, or write FILE.py:CLASS"
+        )
+    return name
+
+
 def _number(text: str, kind: type, field: dataclasses.Field) -> Any:
     number = float(text)  # Also for whole numbers, which people write as 5e5.
     bounded = all(_BOUNDS[word](number, bound) for word, bound in field.metadata["bounds"].items())
@@ -170,10 +187,12 @@ def _number(text: str, kind: type, field: dataclasses.Field) -> Any:
 
 def as_names(given: Any) -> tuple[str, ...]:
     """One path or text, or several, or None."""
-    return (str(given),) if isinstance(given, str | os.PathLike) else tuple(map(str, given or ()))
+    if given is None:
+        return ()
+    return (str(given),) if isinstance(given, str | os.PathLike) else tuple(map(str, given))
 
 
-def _load_recipe(name: str) -> ConfigDict:
+def _config_of(name: str) -> ConfigDict:
     shipped = [module.name for module in pkgutil.iter_modules(import_module("robertax.configs").__path__)]
     if name in shipped:
         return import_module(f"robertax.configs.{name}").get_config()

@@ -118,6 +118,10 @@ class MaskingSettings:
 class TrainSettings:
     init: str | None = setting(None, "What `--init` gives: the model to start from.", free=True)
     domain: str | None = setting(None, "What `--domain` gives: the prompt of that model to train with.")
+    # Free because a run compares what it computes.
+    objective: str | None = setting(
+        None, "[Your own](extending.md#an-objective), as `FILE.py:CLASS`. Unset: the family's.", free=True
+    )
     steps: int = setting(
         500_000, "Updates in all; in `lifelong`, of a stage.", adjustable=True, least=1, below=2**31
     )

@@ -22,17 +22,37 @@ def main(words: list[str] | None = None) -> int:
         with terminating():
             arguments = parse(sys.argv[1:] if words is None else words)
             command, as_json = arguments.pop("command"), arguments.pop("json", False)
+            if overrides := arguments.get("overrides"):
+                _check(overrides)
             if command in _WITHOUT_CHIPS:
                 os.environ["JAX_PLATFORMS"] = "cpu"
             result = getattr(robertax, command)(**arguments)
+        if not console.muted:
+            _print(json.dumps(result) if as_json else readable(result, arguments.get("texts", [])))
     except (Exception, KeyboardInterrupt) as error:
         if (ending := ending_of(error))[0] == CRASHED:
             raise
         print(f"robertax: {describe(ending)}", file=sys.stderr)
         return ending[0]
-    if not console.muted:
-        print(json.dumps(result) if as_json else readable(result, arguments.get("texts", [])))
     return 0
+
+
+def _check(overrides: dict[str, str]) -> None:
+    """So that a mistake does not wait for JAX to be imported."""
+    from robertax.recipes import checked  # Nor --help for this.
+
+    for name, text in overrides.items():
+        checked(name, text)
+
+
+def _print(text: str) -> None:
+    encoding = sys.stdout.encoding or "utf-8"
+    try:
+        print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes again as it exits.
+        if not isinstance(error, BrokenPipeError):  # A reader such as `head` has had enough.
+            raise OSError(error.errno, error.strerror, "standard output") from None
 
 
 def _silence_logged_tracebacks() -> None:

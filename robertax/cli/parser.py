@@ -6,6 +6,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any, NoReturn
 
+import robertax
 from data_pipeline.errors import UserError
 
 _OVERRIDE = re.compile(r"[\w.][\w.-]*=.*", re.DOTALL)
@@ -157,9 +158,9 @@ _COMMANDS = {
     "report": ("Write a web page of figures and tables about some runs", "runs --out"),
     "plan": (
         "Work out a run's mesh, memory and time on hardware that need not be here",
-        "config --target [--slices] [--mfu] [--stages]",
+        "config --target [--tokenizer] [--slices] [--mfu] [--stages]",
     ),
-    "bench": ("Time the training step", "config"),
+    "bench": ("Time the training step", "config [--tokenizer]"),
 }
 
 
@@ -173,6 +174,7 @@ def parse(words: list[str]) -> dict[str, Any]:
         prog="robertax",
         description="Pretrain and fine-tune BERT, RoBERTa and GPT-2 in JAX, and keep them learning.",
     )
+    parser.add_argument("--version", action="version", version=f"%(prog)s {robertax.__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     for name, (summary, arguments) in _COMMANDS.items():
         epilog = "Add settings as key=value, such as data.length=128." if name in _TAKE_OVERRIDES else None

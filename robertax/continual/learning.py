@@ -20,6 +20,7 @@ from robertax.models.architecture import Architecture
 from robertax.models.model import Model
 from robertax.objectives.language_model import LanguageModelling
 from robertax.objectives.objective import Objective
+from robertax.objectives.own import training_objective
 from robertax.optim.optimizer import State
 from robertax.settings import Settings
 from robertax.training.execution import model_for_mesh
@@ -123,7 +124,7 @@ class StageRunner:
         return Mixture(new, memory, shares, steps, size, self.stage.seed_for(use), copies)
 
     def _plain_objective(self) -> LanguageModelling:
-        return LanguageModelling.for_training(self.tokenizer, self.stage.growth.after, self.stage.settings)
+        return training_objective(self.tokenizer, self.stage.growth.after, self.stage.settings)
 
     def _objective(self, model: Model) -> tuple[Objective, Past]:
         stage, plain, method = self.stage, self._plain_objective(), self.stage.settings.lifelong.method

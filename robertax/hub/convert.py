@@ -36,7 +36,7 @@ def import_model(folder: Path) -> tuple[Architecture, Params, str | None, Json]:
             architecture,
             from_hub_weights(architecture, weights),
             config.get(_DOMAIN),
-            config.get(_TASK, {}),
+            config.get(_TASK) or {},
         )
     except UserError as error:
         raise UserError(f"{folder} {error}") from None
@@ -135,7 +135,7 @@ def _read_config(path: Path) -> tuple[Architecture, Json]:
     if not path.is_file():
         raise UserError(f"{path.parent} is neither a run nor a Hugging Face model: it has no config.json")
     config = read_json(path)
-    if (kind := config.get("model_type")) not in MODEL_TYPES:
+    if (kind := str(config.get("model_type"))) not in MODEL_TYPES:
         raise UserError(f"{path}: model_type is {kind!r}, and only {', '.join(MODEL_TYPES)} are supported")
     family = FAMILIES[MODEL_TYPES[kind]]
     for key, needed in family.fixed_config.items():
@@ -144,8 +144,12 @@ def _read_config(path: Path) -> tuple[Architecture, Json]:
     config["n_inner"] = config.get("n_inner") or 4 * config.get("n_embd", 0)  # GPT-2's default.
     if missing := [key for key in family.config_names.values() if config.get(key) is None]:
         raise UserError(f"{path} lacks {', '.join(missing)}")
+    for ours, theirs in family.config_names.items():
+        kinds, least = ((int, float), 0) if Architecture.__annotations__[ours] is float else ((int,), 1)
+        if type(config[theirs]) not in kinds or config[theirs] < least - (ours == "pad_id"):
+            raise UserError(f"{path}: {theirs} cannot be {config[theirs]!r}")
     numbers = {ours: config[theirs] for ours, theirs in family.config_names.items()}
-    read = Architecture(**numbers, family=MODEL_TYPES[kind], prompts=tuple(config.get(_PROMPTS, ())))
+    read = Architecture(**numbers, family=MODEL_TYPES[kind], prompts=tuple(config.get(_PROMPTS) or ()))
     theirs = str((config.get("architectures") or [""])[0])
     heads = [head for head, (ending, _) in family.heads.items() if theirs.endswith(ending) and head != "none"]
     head: Any = config[_HEAD] if config.get(_HEAD) in heads else next(iter(heads), "language")

@@ -14,12 +14,12 @@ from robertax.recipes import DECLARED, flatten
 from robertax.settings import Settings
 from robertax.studies.outcomes import DIVERGED, FINISHED, Outcome, outcome_of
 from robertax.training.folder import Folder
-from robertax.training.run_folder import RunFolder
+from robertax.training.run_folder import RunFolder, different_inputs
 
-# Only runs that differ in one of these are meant to differ in their text, tokenizer or first weights.
+# Only runs that differ in one of these are meant to differ in their inputs.
 _INPUTS = (
     *(f"data.{name}" for name in ("train", "valid", "tokenizer", "text_", "documents")),
-    *("model.vocab_size", "model.family", "train.init"),
+    *("model.vocab_size", "model.family", "train.init", "train.objective"),
 )
 
 
@@ -82,8 +82,9 @@ class SweepFolder(Folder):
             known, own = self._manifest["inputs"] if shared else {}, points[names[0]]
             for name, before in known.items():
                 is_alike = all(points[name][key] == own[key] for key in own if key.startswith(_INPUTS))
-                if before != inputs and is_alike and _matters(self.run(name), is_ours=name == names[0]):
-                    self._refuse([f"different {key}" for key in inputs if before[key] != inputs[key]])
+                others = different_inputs(before, inputs)
+                if others and is_alike and _matters(self.run(name), is_ours=name == names[0]):
+                    self._refuse(others)
             plan = {} if targets is None else {"planned": names, "targets": list(targets)}
             self._record(
                 settings=shared or _plain(runs[0]), points=points, inputs=known | {names[0]: inputs}, **plan

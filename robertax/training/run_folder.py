@@ -1,5 +1,6 @@
 """A run's folder: what it was started with, what has changed since, and how each start ended."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
@@ -118,9 +119,7 @@ class RunFolder(Folder):
         if not self.has_begun:
             return
         changed = self.changed(settings)
-        others = [
-            f"different {name}" for name, value in (inputs or {}).items() if self.inputs.get(name) != value
-        ]
+        others = different_inputs(self.inputs, inputs or {})
         is_adjustable = not others and all(map(self._is_adjustable, changed))
         if is_adjustable and (not changed or settings.resume.accept_changes):
             return
@@ -217,6 +216,17 @@ class RunFolder(Folder):
             raise UserError(f"resume.from_step={step} cannot be read ({fault}): there are {steps}")
         if moved := self.shelf.set_aside(step, "abandoned"):
             say(f"The checkpoints after step {step:,} are now {', '.join(moved)}")
+
+
+def different_inputs(before: Json, after: Json) -> list[str]:
+    """A number among them was computed, perhaps on another kind of chip."""
+
+    def is_same(old: object, new: object) -> bool:
+        if isinstance(old, float) and isinstance(new, float):
+            return math.isclose(old, new, rel_tol=1e-4)
+        return old == new
+
+    return [f"different {name}" for name, value in after.items() if not is_same(before.get(name), value)]
 
 
 def _culprit(before: Json | None, after: Json | None) -> str:

@@ -11,14 +11,15 @@ from data_pipeline.console import say
 from data_pipeline.folders import Json
 from data_pipeline.order import Shuffled
 from data_pipeline.rows import RandomRows
+from data_pipeline.storage.paths import PathLike
 from robertax.models.architecture import Architecture
 from robertax.models.parameters import initial_params
-from robertax.objectives.language_model import LanguageModelling
+from robertax.objectives.own import training_objective
 from robertax.parallel.hosts import gather
 from robertax.parallel.mesh import make_mesh
 from robertax.parallel.startup import on_every_host, start_devices
 from robertax.parallel.watchdog import phase, tick
-from robertax.recipes import Overrides, Recipe, flatten, load_settings, override
+from robertax.recipes import Overrides, Recipe, load_settings, override, with_flags
 from robertax.training.execution import model_for_mesh
 from robertax.training.feed import feed
 from robertax.training.trainer import Trainer
@@ -30,21 +31,22 @@ _MOST_MICROBATCHES = {"cpu": 2, "gpu": 16, "tpu": 16}
 
 
 @on_every_host
-def bench(config: Recipe, *, overrides: Overrides | None = None) -> Json:
+def bench(config: Recipe, *, tokenizer: PathLike | None = None, overrides: Overrides | None = None) -> Json:
     """Time the training step and its feed on rows of random ids: the median of five timings.
 
     A recipe's batch that would take minutes is cut to a few microbatches, unless it is overridden.
     """
+    overrides = with_flags(overrides, {"data.tokenizer": tokenizer})
     settings = override(load_settings(config, overrides), {"train.first_batch_size": None})
     vocabulary = vocabulary_without_text(settings)
     architecture = Architecture.from_settings(settings, vocabulary)
     architecture.require_room(vocabulary, settings.data.length)
     mesh = make_mesh(settings.mesh, [architecture], start_devices())
     model = model_for_mesh(architecture, settings, mesh)
-    objective = LanguageModelling.for_training(vocabulary, architecture, settings)
+    objective = training_objective(vocabulary, architecture, settings)
     trainer = Trainer(model, objective, settings, mesh)
     most = _MOST_MICROBATCHES.get(trainer.chip.platform, 2)
-    if trainer.microbatches > most and "train.batch_size" not in flatten(overrides or {}):
+    if trainer.microbatches > most and "train.batch_size" not in overrides:
         settings = override(settings, {"train.batch_size": most * trainer.microbatch * trainer.shards})
         say(f"Timing a batch of {settings.train.batch_size} rows; set train.batch_size to time another")
         trainer = Trainer(model, objective, settings, mesh)

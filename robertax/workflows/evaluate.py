@@ -47,16 +47,17 @@ def evaluate(
     `domain` applies its prompt. Without `data`, a lifelong run is scored on the rows that it keeps of it.
     """
     overrides = with_fields(overrides, text_field, label_field)  # A mistake is reported before a download.
+    data = as_names(data)
     if len(tasks := find_tasks(task) if task else []) > 1:
         raise UserError(
             f"a model is scored on one task: `robertax finetune --task {task}` makes and scores one for each"
         )
-    if not as_names(data) and (domain is None or task):
+    if not data and (domain is None or task):
         raise UserError("there is nothing to score: pass --data")
     saved = open_model(model, any_head=True)
     domain, head = saved.choose_domain(domain), saved.architecture.head
-    if as_names(data) and (tasks := tasks or ([TASKS[saved.task["task.name"]]] if saved.task else [])):
-        return _score_task(saved, tasks[0], as_names(data), domain, overrides)
+    if data and (tasks := tasks or ([TASKS[saved.task["task.name"]]] if saved.task else [])):
+        return _score_task(saved, tasks[0], data, domain, overrides)
     if head != "language":
         raise UserError(f"{model} is {HEAD_NAMES[head]}, so it has no perplexity: pass --task and --data")
     if label_field or "task.pair_field" in overrides:
@@ -64,8 +65,8 @@ def evaluate(
     settings = scoring_settings(saved, overrides)
     length = settings.data.length
     mesh, params = saved.on_devices(settings)
-    if as_names(data):
-        stores = Data(as_names(data), settings.data).stores(saved.tokenizer)
+    if data:
+        stores = Data(data, settings.data).stores(saved.tokenizer)
         rows = rows_for(whole(stores), domain, saved.architecture, saved.tokenizer.vocabulary, settings)
     elif (kept := kept_rows(saved, domain, settings)) is not None:
         rows = kept

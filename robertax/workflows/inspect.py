@@ -109,6 +109,8 @@ def _describe_run(path: Path, tokenizer: Tokenizer, overrides: Overrides) -> _De
     applied = {name: value for name, value in flatten(overrides).items() if name.startswith(effective)}
     settings = pacing.at_step(override(run.settings, applied), 0)
     model.require_room(vocabulary, settings.data.length)
+    if settings.train.objective:
+        say("Rows are shown with the usual masks, as inspect does not run the code of train.objective")
     facts: Json = {"family": model.family, "layers": model.layers, "width": model.width}
     runs = [each for _, each in lifelong.runs() if each.starts or each.has_begun] if lifelong else []
     facts |= {"parameters": Model(model).size} | history(lifelong or run, runs or [run])

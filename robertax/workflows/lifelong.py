@@ -17,6 +17,7 @@ from robertax.continual.plot import draw
 from robertax.continual.prompts import domain_format
 from robertax.continual.stages import Stage, plan_stages
 from robertax.models.architecture import Architecture
+from robertax.objectives.own import objective_class, trial_loss
 from robertax.parallel.hosts import on_leader
 from robertax.parallel.startup import on_every_host
 from robertax.recipes import Overrides, Recipe, load_settings, with_flags
@@ -72,7 +73,10 @@ def lifelong(
         raise UserError(
             f"lifelong trains on plain rows in one shape, a domain at a time: add {' '.join(needed)}"
         )
+    if settings.train.objective and settings.lifelong.method == "distill":
+        raise UserError("lifelong.method=distill is an objective itself, and takes no train.objective")
     require_wandb(settings)
+    objective_class(settings)
     old, new = name_domains(known, domain, valid)
     if old and settings.train.init is None:
         raise UserError("--known stands in for what a model already knows, so it needs --init")
@@ -97,7 +101,11 @@ def lifelong(
     encoder = choose_tokenizer(settings, run, start, new[0].text and new[0].text[0])
     architecture = starting_architecture(settings, start, encoder.vocabulary)
     stages = plan_stages(settings, architecture, encoder.vocabulary, *names)
-    inputs = {"--tokenizer": encoder.fingerprint, "--init": start.fingerprint if start else None}
+    inputs = {
+        "--tokenizer": encoder.fingerprint,
+        "--init": start.fingerprint if start else None,
+        "train.objective": trial_loss(encoder, architecture, settings),
+    }
     run.require_same(settings, inputs)
     for stage in stages:
         _require_same_plan(run, stage)

@@ -143,6 +143,8 @@ def open_model(name: PathLike, any_head: bool = False) -> SavedModel:
         raise UserError(f"{folder} is a sweep: name a run in it")
     elif kind in ("run", "finetune"):
         saved = _open_run(TaskFolder(folder).chosen() if kind == "finetune" else folder)
+    elif folder.parent.name == "checkpoints" and read_manifest(run := folder.parents[1]):
+        raise UserError(f"{folder} is a checkpoint: name its run, {run}, which stands for its newest")
     else:
         copy = on_disk(folder, MODEL_FILES)
         architecture, params, domain, task = import_model(copy)

@@ -8,17 +8,18 @@ from jax.sharding import Mesh
 
 from data_pipeline.errors import UserError
 from data_pipeline.folders import Json
+from data_pipeline.storage.paths import PathLike
 from data_pipeline.tokenizers import Vocabulary
 from robertax import pacing
 from robertax.continual.baselines import STRENGTHS, Distilling
 from robertax.continual.prompts import domain_format
 from robertax.continual.stages import plan_stages
 from robertax.models.architecture import Architecture
-from robertax.objectives.language_model import LanguageModelling
+from robertax.objectives.own import training_objective
 from robertax.parallel.chips import ASSUMED_MFU
 from robertax.parallel.mesh import AnyMesh, make_mesh, mesh_shape
 from robertax.parallel.targets import Target
-from robertax.recipes import Overrides, Recipe, load_settings
+from robertax.recipes import Overrides, Recipe, load_settings, with_flags
 from robertax.settings import LifelongSettings, Settings
 from robertax.training.execution import model_for_mesh
 from robertax.training.state import StateLayout
@@ -46,6 +47,7 @@ def plan(
     config: Recipe,
     *,
     target: str,
+    tokenizer: PathLike | None = None,
     slices: int = 1,
     mfu: float = ASSUMED_MFU,
     stages: int | None = None,
@@ -55,7 +57,8 @@ def plan(
 
     A recipe with lifelong settings is planned for five domains, and any recipe for `stages` of them.
     """
-    settings, hardware = load_settings(config, overrides), Target.named(target, slices)
+    settings = load_settings(config, with_flags(overrides, {"data.tokenizer": tokenizer}))
+    hardware = Target.named(target, slices)
     if not 0.001 <= mfu <= 1:
         raise UserError(f"--mfu {mfu:g} must be a share of the peak, from 0.001 to 1, such as 0.4")
     if stages is not None and not 1 <= stages <= _MOST_STAGES:
@@ -117,7 +120,7 @@ def phases_of(settings: Settings, vocabulary: Vocabulary, stages: int | None = N
 def trainer_for(phase: Phase, vocabulary: Vocabulary, mesh: AnyMesh) -> Trainer:
     settings = phase.settings
     model = model_for_mesh(phase.model, settings, mesh)
-    objective = LanguageModelling.for_training(vocabulary, phase.model, settings)
+    objective = training_objective(vocabulary, phase.model, settings)
     if not phase.has_past:
         return Trainer(model, objective, settings, mesh)
     former = StateLayout(phase.model, settings.optimizer, mesh).abstract["params"]

@@ -17,9 +17,9 @@ from robertax.continual.prompts import rows_for
 from robertax.models.architecture import Architecture
 from robertax.models.model import Model
 from robertax.models.parameters import initial_params
-from robertax.objectives.language_model import LanguageModelling
+from robertax.objectives.own import objective_class, training_objective, trial_loss
 from robertax.optim.optimizer import State
-from robertax.recipes import Overrides, override, with_flags
+from robertax.recipes import Overrides, as_names, override, with_flags
 from robertax.settings import Settings
 from robertax.training.execution import model_for_mesh
 from robertax.training.first_weights import first_weights
@@ -53,6 +53,8 @@ def with_inputs(
     domain: str | None,
     text_field: str | None,
 ) -> Json:
+    # An iterator, such as a glob's, can be read only once.
+    data, valid = (None if paths is None else as_names(paths) for paths in (data, valid))
     flags = {"data.train": data, "data.valid": valid, "data.text_field": text_field, "train.domain": domain}
     return with_flags(overrides, flags | {"data.tokenizer": tokenizer, "train.init": init})
 
@@ -70,6 +72,7 @@ class Pretraining:
         if run.is_grown:
             raise UserError(f"{run.path} holds a grown model: pass it as --init, and choose a new --out")
         require_wandb(settings)
+        objective_class(settings)
         settings = run.with_own_rules(settings, overrides)
         self._training = Data(settings.data.train, settings.data, weighted=True)
         self._validation = Data(settings.data.valid, settings.data)
@@ -95,12 +98,14 @@ class Pretraining:
     @cached_property
     def inputs(self) -> Json:
         """Fingerprints."""
+        objective = trial_loss(self._tokenizer, self._architecture, self._settings)  # It may fail at once.
         training, validation = ([store.fingerprint for store in stores] for stores in self._stores)
         return {
             "--data": training,
             "--valid": validation,
             "--tokenizer": self._tokenizer.fingerprint,
             "--init": self._start.fingerprint if self._start else None,
+            "train.objective": objective,
         }
 
     def train(self, trainers: Trainers | None = None) -> Json:
@@ -172,7 +177,7 @@ class Pretraining:
     def _trainer(self, settings: Settings, trainers: Trainers) -> Trainer:
         if (key := without_schedule(settings)) not in trainers:
             model = model_for_mesh(self._architecture, settings, self.mesh)
-            objective = LanguageModelling.for_training(self._tokenizer, self._architecture, settings)
+            objective = training_objective(self._tokenizer, self._architecture, settings)
             trainers[key] = Trainer(model, objective, settings, self.mesh)
         trainers[key].settings = settings
         return trainers[key]

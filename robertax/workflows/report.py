@@ -47,7 +47,7 @@ def report(runs: PathLike | Sequence[PathLike], *, out: PathLike) -> Json:
 
 def _labelled(paths: Sequence[Path]) -> dict[str, Path]:
     """By as little of each path as tells them apart."""
-    whole = {(path if in_bucket(path) else path.resolve()).parts: path for path in paths}
+    whole = {(path if in_bucket(path) or not path.exists() else path.resolve()).parts: path for path in paths}
     depth = next(n for n in range(1, 1 + max(map(len, whole))) if len({x[-n:] for x in whole}) == len(whole))
     return {"/".join(parts[-depth:]): path for parts, path in whole.items()}
 

@@ -16,7 +16,7 @@ from robertax.grid import Grid, points_of, read_grid
 from robertax.parallel.chips import ASSUMED_MFU, chip_of
 from robertax.parallel.hosts import on_leader
 from robertax.parallel.startup import on_every_host
-from robertax.recipes import Overrides, Recipe, load_settings
+from robertax.recipes import Overrides, Recipe, adapt, load_recipe
 from robertax.settings import Settings
 from robertax.studies.analysis import study
 from robertax.studies.folder import SweepFolder
@@ -69,8 +69,9 @@ def sweep(
     if not all(0 < loss < math.inf for loss in targets):
         raise UserError("--target-loss must be a validation loss in nats, above 0")
     folder, points = SweepFolder(as_path(out)), points_of(axes)
-    overrides = _defaults(folder, config, overrides, points) | overrides
-    runs = [load_settings(config, overrides | point) for point in points]
+    recipe = load_recipe(config)
+    overrides = _defaults(folder, recipe, overrides, points) | overrides
+    runs = [adapt(recipe, overrides | point) for point in points]
 
     def jobs_named(names: Sequence[str]) -> list[_Job]:
         return [_Job(*own, overrides | own[1]) for own in zip(names, points, runs, strict=True)]
@@ -85,17 +86,17 @@ def sweep(
     return on_leader(lambda: study(SweepFolder(folder.path).cells(), targets)) | {"out": str(folder.path)}
 
 
-def _defaults(folder: SweepFolder, config: Recipe, overrides: Json, points: Sequence[Json]) -> Json:
+def _defaults(folder: SweepFolder, recipe: Settings, overrides: Json, points: Sequence[Json]) -> Json:
     """Every run validates often, so on few rows: the same for all, in every later command too."""
-    runs = [load_settings(config, overrides | point) for point in points]
-    rows, recipe = min(pacing.rows_before(run.train, run.train.steps) for run in runs), runs[0].validation
+    runs = [adapt(recipe, overrides | point) for point in points]
+    rows, asked = min(pacing.rows_before(run.train, run.train.steps) for run in runs), runs[0].validation
     defaults = {
-        "validation.max_rows": recipe.max_rows or max(_LEAST_VALIDATED, round(rows * _VALIDATED_SHARE))
+        "validation.max_rows": asked.max_rows or max(_LEAST_VALIDATED, round(rows * _VALIDATED_SHARE))
     }
     if shared := on_leader(lambda: folder.shared):
         defaults = {name: shared[name] for name in ("validation.max_rows", "data.text_rules")}
     if "validation.every_steps" not in overrides | points[0]:
-        defaults["validation.times"] = recipe.times or _VALIDATIONS
+        defaults["validation.times"] = asked.times or _VALIDATIONS
     return defaults
 
 
