@@ -52,10 +52,13 @@ class Case(NamedTuple):
 def cases(text: str, is_large: bool) -> list[Case]:
     count = 10 if is_large else 1
     start = f"--init {MODEL} train.batch_size=4" if is_large else ""
-    pretrain = f"pretrain tiny --data store --out run {start} data.length=128 log.every_steps=1 validation.max_rows=8"
-    peer_model, rows = (MODEL, 4) if is_large else ("../command/exported", 32)
+    pretrain = f"pretrain tiny --data store --out run {start} data.length=128"
+    pretrain += " log.every_steps=1 validation.max_rows=8"
+    larger = "--layers 15 --width 960" if is_large else "--layers 3 --width 192"
+    exported = "../command/exported"
+    peer_model, rows = (MODEL, 4) if is_large else (exported, 32)
     train = f"train {peer_model} ../sample.jsonl {rows}"
-    brief = "train.steps=20 validation.max_rows=64 model.width=64 model.layers=1"
+    brief = "train.steps=20 validation.times=2 validation.max_rows=64 model.width=64 model.layers=1"
     domains = " ".join(f"--domain d{n}=../domain-{n}.jsonl" for n in range(2 * count))
     seeds = ",".join(map(str, range(4 * count)))
     return [
@@ -66,12 +69,13 @@ def cases(text: str, is_large: bool) -> list[Case]:
         Case("the same again, to its next", pretrain, train, TRAINS, 75),
         Case("export", "export run --out exported", "export"),
         Case("evaluate", "evaluate exported --data ../sample.jsonl data.length=128 validation.max_rows=200",
-             "evaluate ../command/exported ../sample.jsonl 200"),
-        Case("predict, 1 text", "predict exported 'It is <mask>.'", "predict ../command/exported ../one.txt"),
-        Case("predict, 1,000", "predict exported --file ../many.txt", "predict ../command/exported ../many.txt"),
-        Case("grow", f"grow run --out grown {'--layers 15 --width 960' if is_large else '--layers 3 --width 192'}"),
-        Case("sweep", f"sweep tiny --data ../sample.jsonl --grid seed={seeds} --out sweep {brief} validation.times=2"),
-        Case("finetune", "finetune sweep/seed-0 --task classify --data ../labelled.jsonl --out tuned task.epochs=1"),
+             f"evaluate {exported} ../sample.jsonl 200"),
+        Case("predict, 1 text", "predict exported 'It is <mask>.'", f"predict {exported} ../one.txt"),
+        Case("predict, 1,000", "predict exported --file ../many.txt", f"predict {exported} ../many.txt"),
+        Case("grow", f"grow run --out grown {larger}"),
+        Case("sweep", f"sweep tiny --data ../sample.jsonl --grid seed={seeds} --out sweep {brief}"),
+        Case("finetune",
+             "finetune sweep/seed-0 --task classify --data ../labelled.jsonl --out tuned task.epochs=1"),
         Case("lifelong", f"lifelong tiny {domains} --out life {brief}"),
         Case("report", "report run sweep life tuned --out report.html"),
         Case("plan", "plan roberta_large --target v5p-1024" if is_large else "plan tiny --target v5e-8"),
@@ -91,7 +95,8 @@ def write_inputs(folder: Path, text: list[str], is_large: bool) -> None:
         (folder / name).write_text("".join(json.dumps(record) + "\n" for record in records))
 
     count, rng = 10 if is_large else 1, random.Random(0)
-    words = [word for document in islice(Corpus(text), 2000) for word in document.split()][: 2 * 10**6]
+    documents = ("".join(document.text) for document in islice(Corpus(text).read("sample"), 2000))
+    words = list(islice((word for document in documents for word in document.split()), 2 * 10**6))
 
     def passages(number: int, size: int) -> list[str]:
         return [" ".join(words[(at := rng.randrange(len(words) - size)) : at + size]) for _ in range(number)]

@@ -7,17 +7,15 @@ import argparse
 import json
 import multiprocessing
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
 from collections import defaultdict
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import suppress
 from itertools import chain
 from pathlib import Path
 
-import psutil
+from watching import watch
 
 from data_pipeline.store import Store
 from data_pipeline.workers import default_workers
@@ -64,25 +62,10 @@ def peer(text: str, name: str, folder: str, processes: int | None) -> tuple[floa
 
 def ours(text: str, name: str, folder: str) -> tuple[float, float]:
     """The whole command's seconds, and the peak of its and its workers' memory together, in MB."""
-    command = [
-        sys.executable,
-        "-m",
-        "robertax",
-        "prepare",
-        text,
-        "--tokenizer",
-        name,
-        "--out",
-        f"{folder}/store",
-    ]
-    began, peak = time.perf_counter(), 0
-    with psutil.Popen(command, stdout=subprocess.DEVNULL) as process:
-        while process.poll() is None:
-            with suppress(psutil.NoSuchProcess):
-                peak = max(peak, sum(each.memory_info().rss for each in [process, *process.children()]))
-            time.sleep(0.05)
-    assert process.returncode == 0
-    return time.perf_counter() - began, peak / 1e6
+    words = ["prepare", text, "--tokenizer", name, "--out", f"{folder}/store"]
+    found = watch([sys.executable, "-m", "robertax", *words])
+    assert found.exit_code == 0, found.log
+    return found.seconds, found.megabytes
 
 
 def main() -> None:

@@ -63,7 +63,9 @@ def export() -> None:
 
 def predict(name: str, file: str) -> None:
     fill = transformers.pipeline("fill-mask", model=name)
-    print(fill(Path(file).read_text().replace("<mask>", fill.tokenizer.mask_token).splitlines(), batch_size=32))
+    print(
+        fill(Path(file).read_text().replace("<mask>", fill.tokenizer.mask_token).splitlines(), batch_size=32)
+    )
 
 
 if __name__ == "__main__":

@@ -120,7 +120,7 @@ class TrainSettings:
     domain: str | None = setting(None, "What `--domain` gives: the prompt of that model to train with.")
     # Free because a run compares what it computes.
     objective: str | None = setting(
-        None, "[Your own](extending.md#an-objective), as `FILE.py:CLASS`. Unset: the family's.", free=True
+        None, "[Your own](architecture.md#an-objective), as `FILE.py:CLASS`. Unset: the family's.", free=True
     )
     steps: int = setting(
         500_000, "Updates in all; in `lifelong`, of a stage.", adjustable=True, least=1, below=2**31

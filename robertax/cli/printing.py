@@ -19,7 +19,7 @@ def readable(result: dict[str, Any], texts: list[str]) -> str:
         return _plan(result)
     if "analyses" in result:
         return _study(result)
-    table = _stage_table(result.pop("stages")) if "stages" in result else []
+    table = _stage_table(result.pop("start", None), result.pop("stages")) if "stages" in result else []
     if "tasks" in result:
         del result["tasks"]
         table = _aligned(result.pop("table"))
@@ -160,13 +160,15 @@ def _run_table(runs: list[dict[str, Any]]) -> list[str]:
     return _aligned(rows)
 
 
-def _stage_table(stages: list[dict[str, Any]]) -> list[str]:
+def _stage_table(start: dict[str, Any] | None, stages: list[dict[str, Any]]) -> list[str]:
     domains = list(stages[-1]["perplexities"])
     rows = [["After", "Shape", *domains, "AP", "AP+"]]
-    for stage in stages:
-        values = [*map(stage["perplexities"].get, domains), stage["average_perplexity"]]
-        cells = ["" if x is None else f"{x:.2f}" for x in (*values, stage["average_increased_perplexity"])]
-        rows.append([stage["domain"], f"{stage['layers']} x {stage['width']}", *cells])
+    for stage in filter(None, [start, *stages]):
+        averages = map(stage.get, ("average_perplexity", "average_increased_perplexity"))
+        cells = [
+            "" if x is None else f"{x:.2f}" for x in (*map(stage["perplexities"].get, domains), *averages)
+        ]
+        rows.append([stage.get("domain", "--init"), f"{stage['layers']} x {stage['width']}", *cells])
     return _aligned(rows)
 
 

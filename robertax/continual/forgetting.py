@@ -6,9 +6,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+from data_pipeline.console import say
 from data_pipeline.folders import Json
 from robertax.continual.folder import LifelongFolder
 from robertax.training.metrics import DOMAIN_METRIC, by_domain, read_records
+
+_HARMED = 1.2
 
 
 @dataclass(frozen=True)
@@ -61,6 +64,27 @@ def history(folder: LifelongFolder) -> list[Point]:
             steps, flops = steps + run.result["step"], flops + cost * run.result["tokens"]
         when_learned[domain] = stage.result["perplexities"][domain]
     return points
+
+
+def starting_point(folder: LifelongFolder) -> Json | None:
+    """The `--init` model, with its perplexity on what it knew."""
+    if not (perplexities := (folder.start.result or {}).get("perplexities")):
+        return None
+    model = folder.start.architecture
+    return {"layers": model.layers, "width": model.width, "perplexities": perplexities}
+
+
+def warn_of_harm(points: Sequence[Point]) -> None:
+    """Forgetting is measured from a stage's end, so it would hide a stage that did damage."""
+    last = points[-1]
+    first = next(point for point in points if point.stage == last.stage and not point.recovery)
+    before, after = first.perplexities[last.domain], last.perplexities[last.domain]
+    if after > _HARMED * before:
+        say(
+            f"Warning: the stage raised the perplexity of its own domain, {last.domain}, "
+            f"from {before:.4g} to {after:.4g}. It needs more train.steps or a lower "
+            "optimizer.learning_rate, above all if it widens the model"
+        )
 
 
 def stage_ends(points: Sequence[Point]) -> list[Point]:

@@ -32,9 +32,8 @@ def figure_of(points: Sequence[Point]) -> Figure:
     ]
     bottom.plot([step for step, _ in later], [rise for _, rise in later], "k.-")
     bottom.axhline(0, color="0.7", linewidth=0.8)
-    bottom.set(
-        xlabel="Steps (recovery is shaded)", ylabel="Forgetting (AP+)", xlim=(0, points[-1].step * 1.01)
-    )
+    shading = " (recovery is shaded)" * any(point.recovery for point in points)
+    bottom.set(xlabel=f"Steps{shading}", ylabel="Forgetting (AP+)", xlim=(0, points[-1].step * 1.01))
 
     ends = stage_ends(points)
     starts = [0, *(end.step for end in ends[:-1])]

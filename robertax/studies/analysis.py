@@ -10,7 +10,8 @@ import numpy as np
 
 from data_pipeline.folders import Json
 from robertax.optim.schedule import learning_rate
-from robertax.studies.critical import WITHIN, fit_critical_batch
+from robertax.pacing import warmup_steps
+from robertax.studies.critical import ABOVE, BELOW, WITHIN, fit_critical_batch
 from robertax.studies.folder import Cell
 from robertax.studies.outcomes import DIVERGED, FINISHED, LOSS, Arrival, Outcome
 from robertax.studies.tables import describe
@@ -21,6 +22,7 @@ Seeds = list[Outcome]  # Runs that differ in nothing else.
 _COMPARED = ("train.batch_size", "optimizer.learning_rate", "train.steps", "train.tokens", "seed")
 _TARGETS = 6
 _NEAR_PEAK = 0.75
+_WARM_UPS = 2  # A run that arrives in fewer spent much of its time at a lower rate.
 
 
 def study(cells: Sequence[Cell], targets: Sequence[float] = ()) -> Json:
@@ -128,6 +130,7 @@ def _target(loss: float | None, tried: Mapping[int, list[Seeds]]) -> Json:
             last = learning_rate(run.settings, max(0, math.ceil(arrival.steps) - 1))
             row |= {"learning_rate": run.learning_rate, **arrival._asdict()}
             row["near_peak"] = last >= _NEAR_PEAK * run.learning_rate
+            row["past_warmup"] = arrival.steps >= _WARM_UPS * warmup_steps(run.settings)
             scales += [arrival.noise_scale] if arrival.noise_scale else []
         rows.append(row)
     fitted = [row for row in rows if row["steps"]]
@@ -157,10 +160,16 @@ def _warnings(grid: Sequence[Json], best: Sequence[Json], headline: Json) -> lis
             if len(rates) > 1 and row["learning_rate"] == edge(rates):
                 text = f"{rate} is the {word} tried, at the grid's edge: add a {cure} one"
                 sizes[text][row["batch_size"]] = None
-        if not row.get("near_peak", True):
+        if not row.get("past_warmup", True):
+            text = (
+                f"the loss reached {headline['target_loss']} within twice the warm-up, which therefore "
+                "shapes the fit: shorten it, or aim for a lower loss"
+            )
+            sizes[text][row["batch_size"]] = None
+        elif not row.get("near_peak", True):
             text = (
                 f"the loss reached {headline['target_loss']} with the rate far from its peak, so the "
-                "schedule shapes the fit: keep it there longer, with optimizer.schedule=wsd or more text"
+                "schedule shapes the fit: aim for a higher loss, or keep the rate up longer in a new --out"
             )
             sizes[text][row["batch_size"]] = None
     for row in best:
@@ -170,6 +179,9 @@ def _warnings(grid: Sequence[Json], best: Sequence[Json], headline: Json) -> lis
         if row["steps"] is None:
             text = f"the loss never reached {headline['target_loss']}, so the fit leaves them out"
             sizes[text][row["batch_size"]] = None
+    for verdict, edge, cure in [(ABOVE, max, "larger"), (BELOW, min, "smaller")]:
+        if headline["verdict"] == verdict:
+            sizes[f"the steps show no bend yet: add {cure} batches"][edge(finals)] = None
     if headline["critical_batch_size"] and len(fastest) == 3:
         text = "the fit has only three points, and its interval may be narrow by chance: add more sizes"
         sizes[text] = dict.fromkeys(row["batch_size"] for row in fastest)

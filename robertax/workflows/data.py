@@ -1,8 +1,10 @@
 """Opens what a command is given as DATA: token stores, and text that is prepared on the way."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from data_pipeline.console import say
 from data_pipeline.documents import tfds
 from data_pipeline.documents.corpus import NEWEST_RULES, Corpus
 from data_pipeline.documents.files import matches
@@ -19,6 +21,7 @@ from robertax.settings import DataSettings
 from robertax.training.folder import Folder
 
 Paths = PathLike | Sequence[PathLike]
+_HELD_OUT = re.compile(r"(.*[._-])?(dev|val|valid|validation|test)([._-].*)?", re.IGNORECASE)
 
 
 class Data:
@@ -53,6 +56,12 @@ class Data:
         """All that is not in a store."""
         first, files = self._texts[0], [file for text in self._texts for file in text.files]
         return Corpus(files, first.text_field, first.documents, first.rules) if self._texts[1:] else first
+
+    def note_held_out_names(self) -> None:
+        """For training text that comes without --valid."""
+        files = [file for text in self._texts for file in text.files]
+        if named := [file for file in files[1:] and files if _HELD_OUT.fullmatch(file.name)]:
+            say(f"Training on {named[0]} too. To score it instead, give it as --valid")
 
     def stores(self, tokenizer: Tokenizer, run: Folder | None = None) -> list[Store]:
         """For a `run`, one host prepares the text. Otherwise each does, in its own cache."""

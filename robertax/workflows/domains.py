@@ -84,6 +84,8 @@ def prepare_domain(
     """Its training rows, with room for a prompt, and without what an `earlier` domain scores."""
     assert domain.text is not None
     say(f"Domain {domain.name}")
+    if not domain.valid_paths:
+        domain.text[0].note_held_out_names()
     folder, vocabulary = run.rows_of(domain.name), tokenizer.vocabulary
     stores, valid_stores = (text.stores(tokenizer, run) for text in domain.text)
     copies = [on_disk(run.rows_of(name), _HASHES) for name in earlier]

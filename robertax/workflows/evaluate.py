@@ -53,7 +53,9 @@ def evaluate(
             f"a model is scored on one task: `robertax finetune --task {task}` makes and scores one for each"
         )
     if not data and (domain is None or task):
-        raise UserError("there is nothing to score: pass --data")
+        raise UserError(
+            "there is nothing to score: pass --data" + ", or a lifelong run's --domain" * (not task)
+        )
     saved = open_model(model, any_head=True)
     domain, head = saved.choose_domain(domain), saved.architecture.head
     if data and (tasks := tasks or ([TASKS[saved.task["task.name"]]] if saved.task else [])):

@@ -11,7 +11,7 @@ from data_pipeline.storage.files import replacing
 from data_pipeline.storage.paths import PathLike, as_path
 from robertax import pacing
 from robertax.continual.folder import LifelongFolder
-from robertax.continual.forgetting import history, stage_ends, write_table
+from robertax.continual.forgetting import history, stage_ends, starting_point, warn_of_harm, write_table
 from robertax.continual.learning import StageRunner
 from robertax.continual.plot import draw
 from robertax.continual.prompts import domain_format
@@ -182,7 +182,7 @@ def _keep_start(run: LifelongFolder, start: SavedModel, settings: Settings, mesh
 
 
 def _report(run: LifelongFolder) -> Json:
-    points = history(run)
+    warn_of_harm(points := history(run))
     for name, write in [(_TABLE, write_table), (_PLOT, draw)]:
         with replacing(run.path / name) as draft:
             write(draft, points)
@@ -191,4 +191,5 @@ def _report(run: LifelongFolder) -> Json:
 
 
 def _with_files(result: Json, run: LifelongFolder) -> Json:
-    return result | {"table": str(run.path / _TABLE), "plot": str(run.path / _PLOT)}
+    start = {"start": point} if (point := starting_point(run)) else {}
+    return start | result | {"table": str(run.path / _TABLE), "plot": str(run.path / _PLOT)}

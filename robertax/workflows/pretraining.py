@@ -117,6 +117,8 @@ class Pretraining:
         if run.result:
             say(f"{run.path} has already finished")
             return run.result
+        if not settings.data.valid:
+            self._training.note_held_out_names()
         text, held_out = split(*self._stores, deduplicate=settings.data.deduplicate)
         # Every phase is indexed now, so that none can fail days later.
         phases = [

@@ -18,7 +18,7 @@ from robertax.studies.page import Chart, Remark, Table
 from robertax.studies.tables import conclusion, describe, run_rows, target_rows
 from robertax.tasks.catalog import find_tasks
 from robertax.tasks.folders import SuiteFolder, TaskFolder
-from robertax.training.metrics import VALIDATION
+from robertax.training.metrics import DOMAIN_METRIC, VALIDATION
 from robertax.training.run_folder import RunFolder
 
 Parts = list[Chart | Table | Remark]
@@ -111,6 +111,9 @@ def _lifelong(path: Path, label: str) -> Subject:
     if points := forgetting.history(folder):
         ends = forgetting.rows_of(forgetting.stage_ends(points))
         ends = [{key: x for key, x in row.items() if key not in ("recovery", "flops")} for row in ends]
+        if start := forgetting.starting_point(folder):
+            scores = {DOMAIN_METRIC + name: x for name, x in start.pop("perplexities").items()}
+            ends.insert(0, dict.fromkeys(ends[0]) | {"stage": 0, "domain": "--init"} | start | scores)
         parts = [
             Chart("perplexity", "Each domain's perplexity, through the stages", plot.figure_of(points)),
             Table("stages", "After each stage", ends),

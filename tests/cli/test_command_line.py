@@ -1,6 +1,8 @@
 import json
+import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -67,6 +69,27 @@ def test_a_mistake_is_one_line_and_exit_code_2(words, message, capsys, tmp_path,
     out, err = capsys.readouterr()
     assert (out, len(err.splitlines())) == ("", 1)
     assert message in err
+
+
+def test_a_mistyped_setting_does_not_wait_for_jax():
+    code = "import sys; from robertax.cli.main import main; print(main(sys.argv[1:]), 'jax' in sys.modules)"
+    words = [sys.executable, "-c", code, "bench", "tiny", "train.step=1"]
+    assert subprocess.check_output(words, text=True) == "2 False\n"
+
+
+def test_a_result_that_cannot_be_printed_as_it_is_gives_no_traceback(corpus, tmp_path):
+    def run(stdout, **variables):
+        words = [sys.executable, "-m", "robertax", "tokenizer", corpus, "--vocab-size=300", "--out=말"]
+        options = {"cwd": tmp_path, "env": os.environ | variables, "stderr": subprocess.PIPE, "text": True}
+        return subprocess.run(words, stdout=stdout, **options)
+
+    assert "out: \\ub9d0" in run(subprocess.PIPE, PYTHONIOENCODING="ascii").stdout
+    reader, writer = os.pipe()
+    os.close(reader)
+    with os.fdopen(writer, "w") as pipe, Path("/dev/full").open("w") as full:
+        closed, refused = run(pipe), run(full)
+    assert (closed.returncode, closed.stderr) == (0, "")
+    assert refused.stderr == "robertax: error: standard output: No space left on device\n"
 
 
 def test_the_text_commands_do_not_import_jax():

@@ -53,7 +53,7 @@ def test_the_interval_holds_the_truth_nineteen_times_in_twenty():
 def cell(size, rate=1e-3, seed=0, steps=40_000, status="finished", slower=1, **more):
     """Its loss passes 3 after 1000 * (1 + 512 / size) steps, at a rate of 1e-3."""
     point = {"train.batch_size": size, "optimizer.learning_rate": rate, "seed": seed, **more}
-    fixed = {"train.steps": steps, "optimizer.schedule": "constant", "optimizer.warmup": 0}
+    fixed = {"train.steps": steps, "optimizer.schedule": "constant", "optimizer.warmup_steps": 0}
     pace = 1000 * (1 + 512 / size) * (1 + math.log(rate / 1e-3) ** 2) * slower
     records = [
         {"step": step, "tokens": step * size, "seconds": step, "noise_scale": 700}
@@ -61,7 +61,7 @@ def cell(size, rate=1e-3, seed=0, steps=40_000, status="finished", slower=1, **m
         for step in range(0, steps + 1, 100)
     ]
     result = {"loss": records[-1]["validation_loss"]} if status == "finished" else {}
-    return Cell(str(point), point, Outcome(load_settings("tiny", point | fixed), status, records, result))
+    return Cell(str(point), point, Outcome(load_settings("tiny", fixed | point), status, records, result))
 
 
 def steps_of(found):
@@ -96,6 +96,14 @@ def test_a_best_rate_at_the_edge_is_flagged():
     low, high = study([cell(size, rate) for size in rates for rate in rates[size]], [3])["warnings"]
     assert low.startswith("with batches of 64,") and low.endswith("edge: add a lower one")
     assert high.startswith("with batches of 256,") and high.endswith("edge: add a higher one")
+
+
+def test_a_long_warm_up_and_a_range_without_a_bend_are_flagged():
+    sizes = (64, 256, 1024, 4096)
+    found = study([cell(size, **{"optimizer.warmup_steps": 600}) for size in sizes], [3])
+    assert "with batches of 4096, the loss reached 3 within twice the warm-up" in "".join(found["warnings"])
+    found = study([cell(size, slower=1 / size / (1 + 512 / size) * 640) for size in sizes[:3]], [3])
+    assert "with batches of 1024, the steps show no bend yet: add larger batches" in found["warnings"]
 
 
 def test_other_settings_are_analysed_apart():

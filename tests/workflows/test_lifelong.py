@@ -8,6 +8,7 @@ import pytest
 
 import robertax
 from robertax.cli.main import main
+from robertax.cli.printing import readable
 from robertax.continual import learning
 from robertax.continual.memory import StoredRows
 from robertax.training import loop, state
@@ -137,7 +138,13 @@ def test_a_run_from_a_model_grows_at_once_and_outlives_it(lifelong, finished_run
     then = robertax.evaluate(
         model, data=domains["c"], overrides={"data.length": 31, "validation.max_rows": 256}
     )["perplexity"]
-    (stage,) = lifelong(tmp_path / "run", "b", **start)["stages"]
+    (stage,) = (result := lifelong(tmp_path / "run", "b", **start))["stages"]
+    assert result["start"] == {
+        "layers": 1,
+        "width": 32,
+        "perplexities": {"old": pytest.approx(then, abs=0.01)},
+    }
+    assert readable(result, []).splitlines()[1].split()[:4] == ["--init", "1", "x", "32"]
     assert (stage["layers"], stage["width"]) == (2, 40)
     assert stage["average_increased_perplexity"] == pytest.approx(
         stage["perplexities"]["old"] - then, abs=0.01
@@ -145,6 +152,15 @@ def test_a_run_from_a_model_grows_at_once_and_outlives_it(lifelong, finished_run
     shutil.rmtree(model)
     later = write_jsonl(tmp_path / "later.jsonl", english()[200:300])
     assert lifelong(tmp_path / "run", "", domain={"b": "gone", "d": later}, **start)["stages"][0] == stage
+
+
+@pytest.mark.parametrize(("rate", "is_harmed"), [(1e-4, False), (0.5, True)])
+def test_a_stage_that_harms_its_own_domain_is_flagged(
+    lifelong, finished_run, tmp_path, capsys, rate, is_harmed
+):
+    overrides = {"optimizer.learning_rate": rate, "train.steps": 2, "growth.width": 0, "growth.layers": 0}
+    lifelong(tmp_path, "a", overrides, init=finished_run[0])
+    assert ("raised the perplexity of its own domain, a," in capsys.readouterr().err) == is_harmed
 
 
 def test_evaluate_applies_the_domains_prompt(three_stages, domains):

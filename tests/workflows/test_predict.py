@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 
 import robertax
@@ -24,3 +25,12 @@ def test_a_text_gets_the_same_answer_alone_and_in_a_crowd(finished_run):
 def test_a_text_that_cannot_be_answered_is_refused(finished_run, text, message):
     with pytest.raises(robertax.UserError, match=f"text 2.*{message}"):
         robertax.predict(finished_run[0], ["a <mask>", text])
+
+
+def test_texts_and_paths_may_come_in_an_array_or_an_iterator(finished_run, valid):
+    run, result = finished_run
+    texts = ["A <mask>.", "The <mask>"]
+    assert robertax.predict(run, np.array(texts)) == robertax.predict(run, texts)
+    assert robertax.evaluate(run, data=valid.parent.glob("*"))["loss"] == pytest.approx(
+        result["loss"], rel=1e-5
+    )

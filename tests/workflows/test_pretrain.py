@@ -181,3 +181,8 @@ def test_another_tokenizer_of_the_same_size_is_refused(pretrain, finished_run, c
         pretrain(tmp_path / "run", data=tmp_path / "store")
     with pytest.raises(robertax.UserError, match="not the tokenizer of the --init model"):
         pretrain(tmp_path / "run", tokenizer=tmp_path / "other", init=finished_run[0])
+
+
+def test_a_file_that_looks_held_out_is_named_if_it_is_trained_on(pretrain, corpus, valid, tmp_path, capsys):
+    pretrain(tmp_path, {"train.steps": 1}, data=[corpus, valid], valid=None)
+    assert f"Training on {valid} too" in capsys.readouterr().err
