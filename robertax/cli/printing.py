@@ -201,6 +201,8 @@ def _value(name: str, value: Any) -> str:
         return f"{value:g}"
     if isinstance(value, float) and name.endswith(_SCORES):
         return f"{value:.2f}%"
+    if name == "tokens_per_second":
+        return _rounded(value)
     if name == "flops":
         return f"{value:.2e}"
     if name in _SHARES:

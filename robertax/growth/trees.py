@@ -51,7 +51,7 @@ def grow_optimizer_state(state: Any, growth: Growth, fresh: Any) -> Any:
         key = jax.tree_util.keystr(path)
         name = next((entry.key for entry in path if getattr(entry, "key", None) in after), None)
         if name is None:
-            return old[key] if jnp.shape(old[key]) == jnp.shape(new) else new
+            return old[key] if np.shape(old[key]) == np.shape(new) else new
         source = _source_name(name, growth)
         value = old[key.replace(repr(name), repr(source))]
         # A factored statistic, such as Adafactor's, has only some of its parameter's axes.

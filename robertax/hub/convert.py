@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 import safetensors
-from safetensors.numpy import load_file, save
+from safetensors.numpy import load_file
 
 from data_pipeline.errors import UserError
 from data_pipeline.folders import Json, read_json, write_json
@@ -17,6 +17,7 @@ from robertax.hub.families import FAMILIES, MODEL_TYPES, NEXT_SENTENCE, HubFamil
 from robertax.models.architecture import Architecture
 from robertax.models.model import Model
 from robertax.models.parameters import INIT_SCALE, Params, Record, Records
+from robertax.models.weights_file import save_weights
 
 # Our own entries in config.json, which transformers keeps and ignores.
 _PROMPTS, _DOMAIN, _HEAD, _TASK = (f"robertax_{name}" for name in ("prompts", "domain", "head", "task"))
@@ -58,8 +59,7 @@ def export_model(
         ends = {key: value for key, value in config.items() if key.endswith("_token_id")}
         prompts = [architecture.prompt_id(name, vocabulary) for name in architecture.prompts]
         write_json(folder / "generation_config.json", ends | {"suppress_tokens": prompts})
-    weights = to_hub_weights(architecture, params)
-    (folder / "model.safetensors").write_bytes(save(weights, metadata={"format": "pt"}))
+    save_weights(folder / "model.safetensors", to_hub_weights(architecture, params), {"format": "pt"})
 
 
 def hub_config(architecture: Architecture, vocabulary: Vocabulary) -> Json:

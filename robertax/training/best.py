@@ -5,15 +5,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-import jax
-import numpy as np
 import safetensors
-from safetensors.numpy import load_file, save_file
+from safetensors.numpy import load_file
 
 from data_pipeline.errors import UserError
 from data_pipeline.folders import Json
 from data_pipeline.storage.files import fetched, needing_room, replacing
 from robertax.models.parameters import Params
+from robertax.models.weights_file import save_weights
 from robertax.parallel.hosts import is_leader, on_leader
 from robertax.parallel.transfer import collect
 from robertax.parallel.watchdog import SLOW, phase
@@ -40,7 +39,7 @@ class BestWeights:
                 self._reporting("written"),
                 replacing(self.path) as draft,
             ):
-                save_file(jax.tree.map(np.ascontiguousarray, arrays), draft, {"record": json.dumps(record)})
+                save_weights(draft, arrays, {"record": json.dumps(record)})
 
         with phase("saving", SLOW):
             arrays = collect(params, is_leader())

@@ -38,10 +38,12 @@ class StateLayout:
 
     def grown(self, smaller: State, growth: Growth, carry_moments: bool) -> State:
         assert isinstance(self._mesh, Mesh)
-        state = self.new(grow_params(smaller["params"], growth, self._mesh))
-        if carry_moments:
-            state["optimizer"] = grow_optimizer_state(smaller["optimizer"], growth, state["optimizer"])
-        return state
+        params = grow_params(smaller["params"], growth, self._mesh)
+        if not carry_moments:
+            return self.new(params)
+        # Every statistic of ours is carried, so the fresh ones need only their shapes.
+        moments = grow_optimizer_state(smaller["optimizer"], growth, self.abstract["optimizer"])
+        return {"params": params, "optimizer": moments}
 
 
 def place_params(params: Params, architecture: Architecture, mesh: AnyMesh) -> Params:

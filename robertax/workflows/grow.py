@@ -25,7 +25,7 @@ from robertax.workflows.models import SavedModel, open_model
 from robertax.workflows.scoring import kept_rows, score, scoring_settings
 
 # Enough to see a change in the loss, since both models get the same rows and masks.
-_SCORED_TOKENS = 16384
+_SCORED_TOKENS = 4096
 
 
 @on_every_host

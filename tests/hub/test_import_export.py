@@ -66,3 +66,8 @@ def test_a_model_that_would_compute_something_else_is_refused(exported, weights,
     )
     with pytest.raises(robertax.UserError, match=message):
         open_model(exported)
+
+
+def test_others_may_read_the_weights_as_they_may_the_config(finished_run, tmp_path):
+    robertax.export(finished_run[0], out=tmp_path)
+    assert (tmp_path / "model.safetensors").stat().st_mode == (tmp_path / "config.json").stat().st_mode
