@@ -5,15 +5,14 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import islice
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import NamedTuple
 
 from data_pipeline.console import progress_bar
-from data_pipeline.documents import json_lines, parquet, plain, tables, tfds, wikipedia
-from data_pipeline.documents.files import DAMAGE, decompressed, find_files, opened, suffix_of
-from data_pipeline.documents.lines import Lines, first_lines, numbered_lines
+from data_pipeline.documents import json_lines, json_values, parquet, plain, tables, tfds, wikipedia
+from data_pipeline.documents.files import find_files, suffix_of
 from data_pipeline.documents.records import EMPTY, Records, Skipped, Text
+from data_pipeline.documents.source import Source, opened
 from data_pipeline.errors import UserError
 from data_pipeline.folders import Json
 from data_pipeline.storage.paths import PathLike
@@ -61,8 +60,8 @@ class Corpus:
         self.bytes, self.share_read = sum(size for size, _ in self._stamps), 1.0
         # An empty corpus or a wrong field shows now, not after hours spent on another one.
         for file in {(name, suffix_of(file)): file for name, file in found[1:]}.values():
-            with opened(file) as stream:
-                next(self._open(file, stream)[1], None)
+            with opened(file) as source:
+                next(self._records_of(source)[1], None)
         if next(self.read("check"), None) is None:
             others = f" and {len(self.files) - 1} more files" if len(self.files) > 1 else ""
             raise UserError(f"{self.files[0]}{others}: the corpus is empty, no document has any text")
@@ -95,15 +94,15 @@ class Corpus:
         done = sum(size for size, _ in self._stamps[: start.file])
         with progress_bar(label, total=self.bytes, initial=done, unit="B", unit_scale=True) as bar:
             for number, file in list(enumerate(self.files))[start.file :]:
-                with file.open("rb") as raw:
-                    kind, records = self._open(file, decompressed(file, raw))
+                with opened(file) as source:
+                    kind, records = self._records_of(source)
                     style = (
                         "lines" if kind == "sentence lines" else "prose" if self.rules > 1 else "first rules"
                     )
                     for self._records, text in enumerate(records, 1):
                         if self._records % 64 == 0:
-                            self.share_read = (done + raw.tell()) / self.bytes
-                            bar.update(done + raw.tell() - bar.n)
+                            self.share_read = (done + source.raw.tell()) / self.bytes
+                            bar.update(done + source.raw.tell() - bar.n)
                         if self._records <= self._at.records:
                             continue
                         if isinstance(text, str) and (not text or text.isspace()):
@@ -117,45 +116,30 @@ class Corpus:
                 done, self._records = done + self._stamps[number][0], 0
                 self._at = Place(number + 1, 0, self._at.skipped, self._at.formats + Counter([kind]))
 
-    def _open(self, path: Path, stream: IO[bytes]) -> tuple[str, Records]:
-        """The name of the file's format, and its records."""
-        if tfds.is_shard(path):
-            return "tensorflow-datasets", tfds.read(path, stream, self.text_field)
-
-        def open_lines() -> Lines:
-            stream.seek(0)
-            return numbered_lines(path, stream)
-
-        suffix = suffix_of(path)
-        if suffix == ".parquet" or _is_parquet(stream):
-            return "Parquet", parquet.read(path, stream, self.text_field)
-        filled = filter(str.strip, first_lines(open_lines()))
-        first = next(filled, "")
-        if self.rules > 1 and first.strip() in ("[", "{"):  # Indented JSON, which its reader will explain.
-            first += "".join(islice(filled, 2))
-        if self.rules > 1 and wikipedia.JSON_START.match(first):
-            return "WikiExtractor", map(
-                wikipedia.unescaped, json_lines.read(path, open_lines(), self.text_field)
-            )
-        if suffix in json_lines.SUFFIXES or json_lines.START.match(first):
-            return "JSON Lines", json_lines.read(path, open_lines(), self.text_field)
-        if self.rules == 1 and suffix not in tables.SUFFIXES:
-            return "prose", plain.read(open_lines(), plain.Layout(), self.documents)
-        if wikipedia.START.match(first):
-            return "WikiExtractor", wikipedia.read(path, open_lines())
-        head = list(first_lines(open_lines()))
-        if header := tables.find_header(head, self.text_field, suffix, self.documents is not None):
-            return "table", tables.read_delimited(path, open_lines, header, self.text_field)
+    def _records_of(self, source: Source) -> tuple[str, Records]:
+        """With the name of the file's format."""
+        path, field, is_old = source.path, self.text_field, self.rules == 1
+        match kind := source.format(past_brackets=not is_old):
+            case "tensorflow-datasets":
+                return kind, tfds.read(path, source.stream, field)
+            case "Parquet":
+                return kind, parquet.read(path, source.stream, field)
+            case "JSON":
+                return kind, json_values.read(path, source.lines(), field)
+            case "JSON Lines" if not is_old and wikipedia.JSON_START.match(source.opening):
+                return "WikiExtractor", map(wikipedia.unescaped, json_lines.read(path, source.lines(), field))
+            case "JSON Lines":
+                return kind, json_lines.read(path, source.lines(), field)
+        if is_old and source.suffix not in tables.SUFFIXES:
+            return "prose", plain.read(source.lines(), plain.Layout(), self.documents)
+        if wikipedia.START.match(source.opening):
+            return "WikiExtractor", wikipedia.read(path, source.lines())
+        head = source.head()
+        if header := tables.find_header(head, field, source.suffix, self.documents is not None):
+            return "table", tables.read(source, header, field)
         layout = plain.judge(head)
-        return layout.name, plain.read(open_lines(), layout, self.documents)
+        return layout.name, plain.read(source.lines(), layout, self.documents)
 
 
 def _stamp(file: Path) -> tuple[int, float]:
     return (stat := file.stat()).st_size, stat.st_mtime
-
-
-def _is_parquet(stream: IO[bytes]) -> bool:
-    try:
-        return stream.read(len(parquet.START)) == parquet.START
-    except DAMAGE:
-        return False  # The reader of lines will say so.

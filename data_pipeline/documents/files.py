@@ -8,7 +8,6 @@ import re
 import sys
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
@@ -60,12 +59,6 @@ def matches(name: PathLike) -> list[Path]:
     if not found:
         raise UserError(f"{name}: no such file or folder")
     return sorted(found)
-
-
-@contextmanager
-def opened(path: Path) -> Iterator[IO[bytes]]:
-    with path.open("rb") as raw:
-        yield decompressed(path, raw)
 
 
 def suffix_of(path: Path) -> str:

@@ -10,10 +10,7 @@ from data_pipeline.documents.lines import LONG_LINE, Lines
 from data_pipeline.documents.records import Records, checked, find_field
 from data_pipeline.errors import UserError
 
-START = re.compile(r'\s*(\[\s*)?\{\s*"')
-SUFFIXES = {".jsonl", ".ndjson", ".json"}
-
-_DECODER = json.JSONDecoder(strict=False)
+DECODER = json.JSONDecoder(strict=False)
 _STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?')
 # Some of a string, up to a place that is inside no character, escape or surrogate pair.
 _PART = re.compile(rb"(?:[^\\]{1,999}+[\x80-\xbf]*+|\\u[dD][89abAB]..\\u....|\\u....|\\.){1,999}+")
@@ -25,9 +22,9 @@ def read(path: Path, lines: Lines, field: str) -> Records:
         if not line or line.isspace():
             continue
         place = f"{path}:{number}"
-        record = parse_object(
-            line if isinstance(line, str) else _STRING.sub(_set_aside, line).decode(), place
-        )
+        record = _parse(line if isinstance(line, str) else _STRING.sub(_set_aside, line).decode(), place)
+        if not isinstance(record, dict):
+            raise UserError(f"{place}: not a JSON object; write one object on each line")
         value = record[field if field in record else find_field(record, field, place)]
         if isinstance(line, bytearray) and isinstance(value, dict) and _SET_ASIDE in value:
             yield _parts(line, value[_SET_ASIDE], field, place)
@@ -35,15 +32,9 @@ def read(path: Path, lines: Lines, field: str) -> Records:
             yield checked(value, field, place)
 
 
-def parse_object(text: str, place: str) -> dict[str, Any]:
-    if not isinstance(record := _parse(text, place), dict):
-        raise UserError(f"{place}: not a JSON object; write one object on each line")
-    return record
-
-
 def _parse(text: str, place: str) -> Any:
     try:
-        return _DECODER.decode(text)
+        return DECODER.decode(text)
     except (ValueError, RecursionError) as error:
         reason = getattr(error, "msg", error)
         raise UserError(f"{place}: not JSON ({reason}); write one object on each line") from None

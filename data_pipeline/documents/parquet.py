@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from data_pipeline.documents.records import Records, checked, find_field
+from data_pipeline.documents.records import Fields, Records, checked, find_field
 from data_pipeline.errors import UserError
 
 START = b"PAR1\x15"
@@ -16,23 +16,34 @@ def read(path: Path, stream: IO[bytes], field: str) -> Records:
         yield checked(value, field, f"{path}: row {number}")
 
 
+def read_fields(path: Path, stream: IO[bytes]) -> Fields:
+    for number, row in enumerate(_rows(path, stream), 1):
+        yield f"{path}: row {number}", row
+
+
 def column(path: Path, stream: IO[bytes], field: str) -> Iterator[object]:
-    for batch in batches(path, stream, field):
-        yield from batch[0].to_pylist()
+    return (value for row in _rows(path, stream, field) for value in row.values())
 
 
-def batches(path: Path, stream: IO[bytes], field: str | None = None) -> Iterator[Any]:
-    """Of one field, or else of all."""
+def _rows(path: Path, stream: IO[bytes], field: str | None = None) -> Iterator[dict[str, Any]]:
+    """With one field, or else with all but dates and times, not all of which Python can hold."""
     import pyarrow.parquet  # Slow to import.
 
     try:
         table = pyarrow.parquet.ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
-        names = None if field is None else [find_field(table.schema_arrow.names, field, str(path))]
+        schema = table.schema_arrow
+        wanted = (
+            [field]
+            if field is not None
+            else [c.name for c in schema if not pyarrow.types.is_temporal(c.type)]
+        )
+        names = [find_field(schema.names, name, str(path)) for name in wanted]
         for number in range(table.num_row_groups):
             group = table.metadata.row_group(number)
             size = max(1, min(1024, _BATCH_BYTES * group.num_rows // max(group.total_byte_size, 1)))
-            yield from table.iter_batches(size, [number], names, use_threads=False)
-    except (pyarrow.ArrowException, OSError, UnicodeError) as error:
+            for batch in table.iter_batches(size, [number], names, use_threads=False):
+                yield from batch.to_pylist()
+    except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
         if getattr(error, "errno", None):
             raise
         raise UserError(f"{path}: the Parquet file is cut off or damaged ({error})") from None

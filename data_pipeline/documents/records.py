@@ -1,7 +1,7 @@
 """What every reader yields, and how a record's field is found."""
 
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from data_pipeline.errors import UserError
 
@@ -14,6 +14,8 @@ EMPTY = Skipped("empty")
 # A very long text comes in parts, because one emoji makes a Python string four times the size of its text.
 Text = str | Iterator[str]
 Records = Iterator[Text | Skipped]
+# Each record's place in its file, and its fields by name.
+Fields = Iterator[tuple[str, dict[str, Any]]]
 
 
 def folded(name: str) -> str:

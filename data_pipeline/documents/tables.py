@@ -2,14 +2,14 @@
 
 import csv
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import islice
-from pathlib import Path
 from typing import Any, NamedTuple
 
-from data_pipeline.documents.lines import Lines, whole
-from data_pipeline.documents.records import EMPTY, Records, Skipped, find_field, folded
+from data_pipeline.documents.lines import whole
+from data_pipeline.documents.records import EMPTY, Fields, Records, Skipped, find_field, folded
+from data_pipeline.documents.source import Source
 from data_pipeline.errors import UserError
 
 SUFFIXES = {".csv", ".tsv"}
@@ -80,20 +80,26 @@ def _looks_like_table(lines: list[str], header: Header, may_be_one_column: bool)
     return 2 * agreeing > len(rows) if _has_plain_names(header) else agreeing >= max(3, 0.9 * len(rows))
 
 
-def read_delimited(path: Path, open_lines: Callable[[], Lines], header: Header, field: str) -> Records:
-    column = header.names.index(find_field(header.names, field, f"{path}:{header.line}"))
-    for _, row in read_rows(path, open_lines, header):
+def read(source: Source, header: Header, field: str) -> Records:
+    column = header.names.index(find_field(header.names, field, f"{source.path}:{header.line}"))
+    for _, row in _checked_rows(source, header):
         yield row if isinstance(row, Skipped) else row[column]
 
 
-def read_rows(
-    path: Path, open_lines: Callable[[], Lines], header: Header
-) -> Iterator[tuple[int, list[str] | Skipped]]:
+def read_fields(source: Source, header: Header) -> Fields:
+    if twice := [name for name in header.names if name.strip() and header.names.count(name) > 1]:
+        raise UserError(f"{source.path}:{header.line}: two columns are named {twice[0]!r}; rename one")
+    for number, row in _checked_rows(source, header):
+        if not isinstance(row, Skipped):
+            yield f"{source.path}:{number}", dict(zip(header.names, row, strict=False))
+
+
+def _checked_rows(source: Source, header: Header) -> Iterator[tuple[int, list[str] | Skipped]]:
     """Each with the number of its first line."""
-    width, separator = len(header.names), header.dialect["delimiter"]
+    path, width, separator = source.path, len(header.names), header.dialect["delimiter"]
     is_tsv = separator == "\t" or (width == 1 and ".tsv" in path.name.lower())
-    quoted = not is_tsv or _has_quoting(islice(open_lines(), header.last_line, None), header)
-    lines = open_lines()
+    quoted = not is_tsv or _has_quoting(islice(source.lines(), header.last_line, None), header)
+    lines = source.lines()
     for number, line in islice(lines, header.last_line):
         if number < header.line and line.strip():
             yield number, Skipped("above the header")

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from data_pipeline.documents import parquet
-from data_pipeline.documents.records import Records, checked, find_field
+from data_pipeline.documents.records import Fields, Records, checked, find_field
 from data_pipeline.errors import UserError
 
 PREFIX = "tfds:"
@@ -67,7 +67,7 @@ def read(path: Path, stream: IO[bytes], field: str) -> Records:
         yield checked(texts[0] if len(texts) == 1 else texts, field, place)
 
 
-def read_fields(path: Path, stream: IO[bytes]) -> Iterator[tuple[str, dict[str, Any]]]:
+def read_fields(path: Path, stream: IO[bytes]) -> Fields:
     """The files cannot tell a list of one value from that value, so it comes as the value."""
     for place, features in _features(path, stream):
         lists = {

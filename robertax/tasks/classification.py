@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from data_pipeline.console import say
-from data_pipeline.documents.fields import Fields, read_bare_rows, read_fields
+from data_pipeline.documents.fields import read_bare_rows, read_fields
 from data_pipeline.documents.files import suffix_of
-from data_pipeline.documents.records import find_field, folded
+from data_pipeline.documents.records import Fields, find_field, folded
 from data_pipeline.errors import UserError
 from data_pipeline.folders import Json
 from robertax.settings import DataSettings, Settings, TaskSettings

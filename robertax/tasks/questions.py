@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from data_pipeline.documents.fields import Fields, read_fields
-from data_pipeline.documents.records import find_field
+from data_pipeline.documents.fields import read_fields
+from data_pipeline.documents.records import Fields, find_field
 from data_pipeline.errors import UserError
 from data_pipeline.folders import Json
 from robertax.tasks.catalog import Task

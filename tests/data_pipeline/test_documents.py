@@ -45,6 +45,9 @@ def parquet(**columns):
         ("a.JSONL.GZ", gzip.compress(RECORDS)),
         ("no_extension", RECORDS.replace(b"{", b"{ ")),
         ("joined.jsonl", b'\xef\xbb\xbf{"text": "one"}\r\n\r\n\xef\xbb\xbf{"text": "two"}'),
+        ("a.json", b'[{"text": "one"}, {"text": "two"}]'),
+        ("no_extension", b'[{\n  "text": "one"\n}, {\n  "text": "two"\n}]'),
+        ("indented.jsonl", RECORDS.replace(b"{", b"{\n  ")),
         ("a.txt", b"one\n\ntwo\n"),
         ("windows.txt", b"\xef\xbb\xbf\r\none \r\n \r\n\r\ntwo"),
         ("a.txt.gz", gzip.compress(b"one\r\rtwo\r")),
@@ -86,7 +89,8 @@ def test_records_without_text_are_counted(tmp_path):
         ("a.jsonl", RECORDS + b'{"text": "caf\xe9"}', r"a.jsonl:3: not UTF-8"),
         ("a.txt", "one".encode("utf-16-le"), r"a.txt:1: a NUL byte"),
         ("a.jsonl", RECORDS + b'{"text": "cut', r"a.jsonl:3: not JSON"),
-        ("a.json", b'[{"text": "one"}]', r"a.json:1: not a JSON object"),
+        ("a.json", b'["one"]', r"a.json: record 1 is not a JSON object"),
+        ("a.json", b'\n[{"text": "one"},\n]', r"a.json:2: not valid JSON .* line 3"),
         ("a.jsonl", b'{"id": 1, "body": "x"}', r"a.jsonl:1: no field 'text' among \['id', 'body'\]"),
         ("a.jsonl", b'{"text": ["x"]}', r"a.jsonl:1: 'text' must be a string"),
         ("a.jsonl", b'{"text": "\\ud83d"}', r"a.jsonl:1: .*surrogate"),
@@ -105,7 +109,6 @@ def test_records_without_text_are_counted(tmp_path):
         ("a.parquet", parquet(text=["x"])[:-9], r"a.parquet: the Parquet file is cut off"),
         ("wiki_00", b'<doc id="1">\nA\nb\n</doc>\n<doc id="2">\nC\n', r"wiki_00:5: this <doc> has no </doc>"),
         ("a.csv", b"id,type,body\n1,text,Hello\n2,text,Bye\n", r"a.csv:1: no field 'text' among"),
-        ("no_extension", json.dumps([{"text": "x"}], indent=2).encode(), "one object on each line"),
         *(
             (n, pack(RECORDS) + b"?" + pack(RECORDS)[1:], "cut off or damaged")
             for n, pack in COMPRESSORS.items()

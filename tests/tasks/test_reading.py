@@ -90,7 +90,7 @@ def test_the_users_file_reads_alike_however_it_was_saved(name, content, tmp_path
         ("sst2", "a.tsv", "sentence\tlabel\na\t2\n", "a.tsv:2: sst2 has no label '2'"),
         ("stsb", "a.tsv", "sentence1\tsentence2\tscore\na\tb\t3,5\n", "a.tsv:2: the score '3,5' is not"),
         ("squad", "a.json", '{"data": [{"paragraphs": [{"qas": [{}]}]}]}', "'context' is missing"),
-        ("squad", "a.json", '{"data": [', "a.json is not valid JSON"),
+        ("squad", "a.json", '{"data": [', "a.json:1: not valid JSON"),
         ("squad", "a.jsonl", '{"question": "a", "context": "b", "answers": []}', "only --task squad2 allows"),
         (
             "race",
