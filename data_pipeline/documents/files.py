@@ -31,7 +31,8 @@ _COMPRESSIONS: dict[bytes, Any] = {
     rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": lambda raw: zstd.open(raw, options=_ZSTD_OPTIONS),
 }
 _COMPRESSED_SUFFIX = re.compile(r"\.(gz|bz2|xz|zstd?)$")
-_SIGNATURE_BYTES = 10
+_LFS_POINTER = b"version https://git-lfs.github.com/spec/"
+_SMALLEST_ARCHIVE_BYTES = 10
 # gzip and bzip2 report damage as an OSError.
 DAMAGE = (EOFError, OSError, zlib.error, lzma.LZMAError, zstd.ZstdError)
 _UNREAD_SUFFIXES = {".arrow", ".html", ".xml", ".pdf", ".docx", ".xlsx", ".zip", ".tar", ".tgz", ".7z"}
@@ -68,12 +69,14 @@ def suffix_of(path: Path) -> str:
 
 def decompressed(path: Path, raw: IO[bytes]) -> IO[bytes]:
     """By its first bytes, as names are often wrong."""
-    signature = raw.read(_SIGNATURE_BYTES)
+    signature = raw.read(len(_LFS_POINTER))
     raw.seek(0)
-    if len(signature) < _SIGNATURE_BYTES and _COMPRESSED_SUFFIX.search(path.name.lower()):
+    if len(signature) < _SMALLEST_ARCHIVE_BYTES and _COMPRESSED_SUFFIX.search(path.name.lower()):
         raise UserError(f"{path}: the archive is cut off; fetch it again")
     if signature.startswith(b"PK\x03\x04"):
         raise UserError(f"{path}: cannot read a zip file or a workbook; unpack it, or save it as CSV")
+    if signature == _LFS_POINTER:
+        raise UserError(f"{path} is only a Git LFS pointer; fetch its content with `git lfs pull`")
     return next((unpack(raw) for start, unpack in _COMPRESSIONS.items() if re.match(start, signature)), raw)
 
 

@@ -33,8 +33,8 @@ def numbered_lines(path: Path, stream: IO[bytes]) -> Lines:
                     f"{path}:{number}: a NUL byte, as in UTF-16 or a binary file; save plain UTF-8"
                 )
             is_last = len(part) < LONG_LINE or part.endswith("\n")
-            # Files joined by `cat` have a byte-order mark in the middle too.
-            part = part if size else part.removeprefix("\ufeff")
+            # Files joined by `cat` have a byte-order mark in the middle too, and one saved twice has two.
+            part = part if size else part.lstrip("\ufeff")
             if is_last and not size:
                 yield number, part
                 number += 1

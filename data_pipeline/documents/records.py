@@ -1,5 +1,6 @@
 """What every reader yields, and how a record's field is found."""
 
+import math
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -39,7 +40,7 @@ def find_field(
 
 
 def checked(value: object, field: str, place: str) -> str | Skipped:
-    if value is None:
+    if value is None or (isinstance(value, float) and math.isnan(value)):  # NaN is pandas' null.
         return Skipped("null")
     if isinstance(value, bytes):
         value = value.decode(errors="surrogateescape")

@@ -36,6 +36,7 @@ def find_header(head: list[str], field: str, suffix: str, is_plain: bool) -> Hea
     csv.field_size_limit(max(csv.field_size_limit(), MAX_FIELD_CHARACTERS))
     top = head[: 50 * _MOST_LINES_ABOVE]
     above: list[Header] = []
+    title = None  # The field's name alone on a line, which is the header unless a wider one follows.
     for number, line in enumerate(top[:_MOST_LINES_ABOVE], 1):
         if not line.strip():
             continue
@@ -45,11 +46,15 @@ def find_header(head: list[str], field: str, suffix: str, is_plain: bool) -> Hea
             # Below a line of its own width, it is a row with the field's name for a value.
             is_row = any(len(h.names) == len(header.names) and _filled(h) > 1 for h in above)
             is_named = folded(field) in map(folded, header.names) and not is_row
-            if is_named and (suffix in SUFFIXES or _looks_like_table(top, header, not suffix and not above)):
-                return header
+            if not is_named or (title and not _has_plain_names(header)):
+                continue
+            if (suffix in SUFFIXES and not title) or _looks_like_table(top, header, not suffix and not above):
+                if _filled(header) > 1 or not header.names[0].strip():
+                    return header
+                title = header
         above.append(readings[0])
-    if not above or suffix in SUFFIXES:
-        return next(iter(above), None)
+    if title or not above or suffix in SUFFIXES:
+        return title or next(iter(above), None)
     is_table = not is_plain and _has_plain_names(above[0]) and _looks_like_table(top, above[0], False)
     return above[0] if is_table else None
 
@@ -99,7 +104,7 @@ def _checked_rows(source: Source, header: Header) -> Iterator[tuple[int, list[st
     path, width, separator = source.path, len(header.names), header.dialect["delimiter"]
     is_tsv = separator == "\t" or (width == 1 and ".tsv" in path.name.lower())
     quoted = not is_tsv or _has_quoting(islice(source.lines(), header.last_line, None), header)
-    lines = source.lines()
+    lines, names = source.lines(), set(map(folded, header.names))
     for number, line in islice(lines, header.last_line):
         if number < header.line and line.strip():
             yield number, Skipped("above the header")
@@ -113,13 +118,25 @@ def _checked_rows(source: Source, header: Header) -> Iterator[tuple[int, list[st
                     f"{path}:{number}: {len(row)} field(s), and the header has {width}; "
                     f"put a text that holds {separator!r} or a line break in double quotes"
                 )
+            elif row != header.names and not _holds_just(row, names):
+                yield number, row
+            elif list(map(folded, row[:width])) == list(map(folded, header.names)):
+                yield number, Skipped("repeated header")
             else:
-                yield number, Skipped("repeated header") if row == header.names else row
+                raise UserError(
+                    f"{path}:{number}: the header comes again with its columns in another order; "
+                    "give the tables as separate files"
+                )
             number = header.last_line + rows.line_num + 1
     except csv.Error as error:
         raise UserError(
             f'{path}:{number}: not valid CSV ({error}); close each quoted text, and write " inside it as ""'
         ) from None
+
+
+def _holds_just(row: list[str], names: set[str]) -> bool:
+    """In any order and case. One word alone may well be a text."""
+    return folded(row[0]) in names and set(map(folded, row)) == names and len(names - {""}) > 1
 
 
 def _rows(lines: Iterable[tuple[int, str | bytearray]], header: Header, quoted: bool) -> Any:
@@ -139,6 +156,8 @@ def _has_quoting(lines: Iterable[tuple[int, str | bytearray]], header: Header) -
             if any(map(str.strip, row)) and (len(row) <= tabs or any(row[tabs + 1 :])):
                 return False
             # No file without quoting gets this far, so the rest need not be read.
+            if any(line.strip() and line.count("\t") < tabs for line in spanned):
+                return True
             if (evidence := evidence + (len(spanned) > 1 or any(cell[:1] == '"' for cell in row))) == 10:
                 break
         return True

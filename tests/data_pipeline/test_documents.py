@@ -53,7 +53,12 @@ def parquet(**columns):
         ("a.txt.gz", gzip.compress(b"one\r\rtwo\r")),
         ("unpacked_by_a_browser.jsonl.gz", RECORDS),
         ("a.jsonl", RECORDS.replace(b"text", b"Text")),
+        ("pandas.jsonl", RECORDS + b'{"text": NaN}'),
+        ("saved_twice.txt", b"\xef\xbb\xbf\xef\xbb\xbfone\n\ntwo"),
         ("a.csv", b"text\none\ntwo\n"),
+        ("titled.csv", b"Text,\n,\nid,text\n1,one\n2,two\n"),
+        ("titled.csv", b"Text\nid;text\n1;one\n2;two\n"),
+        ("joined.csv", b"id,text\n1,one\nID,Text\n2,two\n"),
         ("excel.csv", b'\xef\xbb\xbfsep=;\r\nMy export;;\r\n\r\nid; TEXT ;\r\n1,5;one;\r\n;;\r\n2;"two";'),
         ("joined.tsv", b"id\ttext\n1\tone\n  \nid\ttext\n2\ttwo\n"),
         ("no_extension", b"Text|id\none|1\ntwo|2\n"),
@@ -104,6 +109,9 @@ def test_records_without_text_are_counted(tmp_path):
         ("no_extension", b"id,body\n1,x y\n", r"no field 'text' among \['id', 'body'\]"),
         ("a.csv", b'id,text\n1,"a\nb"\n2,c, d\n', r"a.csv:4: 3 field"),
         ("a.csv", b'id,text\n1,a\n2,"cut\noff', r"a.csv:3: not valid CSV"),
+        ("joined.csv", b"id,text\n1,a\ntext,id\nb,2\n", r"joined.csv:3: .* in another order"),
+        ("a.tsv", b'id\ttext\n1\t"a\nb"\n2\tc\nTotal', r"a.tsv:5: 1 field"),
+        ("a.txt", b"version https://git-lfs.github.com/spec/v1\nsize 9\n", "a.txt is only a Git LFS pointer"),
         ("a.parquet", parquet(body=["x"]), r"no field 'text' among \['body'\]"),
         ("a.parquet", parquet(text=[1]), r"a.parquet: row 1: 'text' must be a string"),
         ("a.parquet", parquet(text=["x"])[:-9], r"a.parquet: the Parquet file is cut off"),
@@ -246,6 +254,12 @@ def test_a_file_that_changes_while_it_is_read_is_an_error(tmp_path):
         texts_of(corpus)
 
 
-def test_wikiextractors_json_is_unescaped_too(tmp_path):
+@pytest.mark.parametrize("separators", [None, (",", ":")])
+def test_wikiextractors_json_is_unescaped_too(tmp_path, separators):
     record = {"id": "1", "revid": "2", "url": "u", "title": "T", "text": "AT&amp;T"}
-    assert read(tmp_path, "wiki_00", json.dumps(record).encode()) == ["AT&T"]
+    assert read(tmp_path, "wiki_00", json.dumps(record, separators=separators).encode()) == ["AT&T"]
+
+
+def test_a_single_column_may_hold_its_own_name(tmp_path):
+    texts = ["Text", "Images, text, and sound", "Red, green, and blue"]
+    assert read(tmp_path, "a.csv", "\n".join(["text", *texts]).encode()) == texts
