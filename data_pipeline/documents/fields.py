@@ -1,5 +1,6 @@
 """Whole records, for labelled data: each is its place in its file, and its fields by name."""
 
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -8,6 +9,8 @@ from data_pipeline.documents.lines import whole
 from data_pipeline.documents.records import Fields
 from data_pipeline.documents.source import Source, opened
 from data_pipeline.errors import UserError
+
+_QUOTED = re.compile(r'"(?:[^"]|"")*+"')
 
 
 def read_fields(path: Path, field: str, may_be_lines: bool = False) -> Fields:
@@ -24,11 +27,18 @@ def read_fields(path: Path, field: str, may_be_lines: bool = False) -> Fields:
                 yield from _table_or_lines(source, field, may_be_lines)
 
 
-def read_bare_rows(path: Path) -> Iterator[tuple[str, list[str]]]:
-    """Of a TSV file in which a quote is only text."""
+def read_bare_rows(path: Path) -> list[tuple[str, list[str]]]:
+    """Of a TSV file in which a quote is only text, unless pandas or a spreadsheet has plainly quoted it."""
     with opened(path) as source:
-        for place, line in _filled(source):
-            yield place, line.split("\t")
+        rows = [(place, line.split("\t")) for place, line in _filled(source)]
+    marked = [cell for _, row in rows for cell in row if '"' in cell]
+    has_evidence = any('""' in cell for cell in marked) or len(marked) == sum(len(row) for _, row in rows)
+    if not (has_evidence and all(map(_QUOTED.fullmatch, marked))):
+        return rows
+    return [
+        (place, [cell[1:-1].replace('""', '"') if '"' in cell else cell for cell in row])
+        for place, row in rows
+    ]
 
 
 def _table_or_lines(source: Source, field: str, may_be_lines: bool) -> Fields:

@@ -1,6 +1,7 @@
 """What every reader yields, and how a record's field is found."""
 
 import math
+import unicodedata
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -20,7 +21,8 @@ Fields = Iterator[tuple[str, dict[str, Any]]]
 
 
 def folded(name: str) -> str:
-    return name.strip().casefold()
+    """Alike whatever the case, and whether or not an accent is stored apart from its letter."""
+    return unicodedata.normalize("NFC", name.strip().casefold())
 
 
 def find_field(

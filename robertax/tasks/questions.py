@@ -29,7 +29,7 @@ def read_questions(task: Task, path: Path, needs_gold: bool) -> Iterator[Example
             yield Example(
                 place, texts, gold, id_of(record, place), group=text_of(record.get("title"), "title", place)
             )
-    except (KeyError, TypeError, ValueError, AttributeError) as error:
+    except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
         fault = f"{error} is missing" if isinstance(error, KeyError) else "a value has the wrong type"
         raise UserError(
             f"{path} is not in the layout of {task.title}: {fault}, at or after {place}. "
@@ -39,9 +39,10 @@ def read_questions(task: Task, path: Path, needs_gold: bool) -> Iterator[Example
 
 def _flattened(path: Path) -> Fields:
     for place, record in read_fields(path, "question"):
-        if "data" not in record:
+        if not record.keys() & {"data", "paragraphs"}:
             yield place, record
-        for article in record.get("data", ()):
+            continue
+        for article in record.get("data", [record]):
             for paragraph in article.get("paragraphs", [article]):  # KorQuAD 2.0 has pages instead.
                 for number, asked in enumerate(paragraph["qas"], 1):
                     shared = {"context": paragraph["context"], "title": article.get("title")}
@@ -65,6 +66,8 @@ def _answers(record: Json, context: str, place: str) -> Iterator[tuple[str, int 
         ]
     for answer in given:
         text, start = text_of(answer["text"], "text", place), int(answer["answer_start"])
+        if not text and start > 0:  # Not the blank that some tools write for no answer.
+            raise UserError(f"{place}: the answer at {start} has no text")
         start, text = start + len(text) - len(text.lstrip()), text.strip()
         if text and start >= 0 and context.startswith(text, start):
             yield text, start

@@ -1,3 +1,4 @@
+import csv
 import gzip
 import json
 import shutil
@@ -32,6 +33,30 @@ def test_glue_is_read_from_its_official_files_in_which_a_quote_is_text(title, tm
     assert [example.gold for example in train[:2]] == first_two
     assert [(example.id, example.gold) for example in test] == [(str(n), None) for n in range(5)]
     assert ("mismatched" in splits) == (title == "MNLI")
+
+
+@pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
+@pytest.mark.parametrize("title", ["CoLA", "MRPC"])
+def test_glue_reads_alike_once_a_spreadsheet_has_quoted_it(title, quoting, tmp_path):
+    path = write_glue(tmp_path, title) / "train.tsv"
+    official, lines = read(title.lower(), path), path.read_text("utf-8-sig").splitlines()
+    with path.open("w", newline="") as file:
+        csv.writer(file, delimiter="\t", quoting=quoting).writerows(line.split("\t") for line in lines)
+    assert read(title.lower(), path) == official
+
+
+def test_a_glue_text_that_is_a_quotation_keeps_its_quotes(tmp_path):
+    (tmp_path / "a.tsv").write_text('sentence\tlabel\n"Go."\t1\n')
+    assert read("sst2", tmp_path / "a.tsv")[0].texts == ('"Go."',)
+
+
+def test_parquet_is_read_by_any_name_and_whatever_its_dates(tmp_path):
+    table = pyarrow.table({"text": ["a"], "label": [1], "until": pyarrow.array([2**31 - 1], "date32")})
+    pyarrow.parquet.write_table(table, tmp_path / "a.pq")
+    assert [(*e.texts, e.gold) for e in read("classify", tmp_path / "a.pq")] == [("a", "1")]
+    pyarrow.parquet.write_table(table.append_column("text", [["b"]]), tmp_path / "a.pq")
+    with pytest.raises(UserError, match="could each be 'text'"):
+        read("classify", tmp_path / "a.pq")
 
 
 def test_only_qqp_drops_a_broken_line(tmp_path):
@@ -91,6 +116,13 @@ def test_the_users_file_reads_alike_however_it_was_saved(name, content, tmp_path
         ("stsb", "a.tsv", "sentence1\tsentence2\tscore\na\tb\t3,5\n", "a.tsv:2: the score '3,5' is not"),
         ("squad", "a.json", '{"data": [{"paragraphs": [{"qas": [{}]}]}]}', "'context' is missing"),
         ("squad", "a.json", '{"data": [', "a.json:1: not valid JSON"),
+        *(
+            ("squad2", "a.jsonl", json.dumps({"question": "a", "context": "b", "answer": answer}), message)
+            for answer, message in [
+                ({"text": None, "answer_start": 5}, "a.jsonl:1: the answer at 5 has no text"),
+                ({"text": "b", "answer_start": float("inf")}, "wrong type, at or after .*a.jsonl:1"),
+            ]
+        ),
         ("squad", "a.jsonl", '{"question": "a", "context": "b", "answers": []}', "only --task squad2 allows"),
         (
             "race",
@@ -111,10 +143,31 @@ def test_labels_are_learned_whatever_their_case_and_a_wrong_column_is_refused():
         return learn_labels(TASKS["classify"], [Example("a.csv:2", ("a",), label) for label in labels])
 
     assert learn("Spam", "ham", "spam", "Spam") == ("ham", "Spam")
+    assert learn("café", "cafe\u0301", "café", "tea") == ("café", "tea")
+    assert learn("f", "e\u0301", "LABEL_2", "1") == ("1", "LABEL_2", "e\u0301", "f")
     with pytest.raises(UserError, match="nothing to learn"):
         learn("a", "A")
     with pytest.raises(UserError, match="--label-field the right one"):
         learn(*map(str, range(300)))
+
+
+@pytest.mark.parametrize(
+    ("label", "doubt"),
+    [("yes.", "'yes'"), ("ｙｅｓ", "'yes'"), ("1.00", "'1'"), ("NaN", "a missing"), ("#DIV/0!", "a missing")],
+)
+def test_a_label_that_may_be_a_slip_is_flagged_with_its_line(label, doubt, capsys):
+    labels = ["yes", "yes", "1", "1", "-1", "C", "C++", label]
+    learn_labels(TASKS["classify"], [Example(f"a.csv:{n}", ("a",), x) for n, x in enumerate(labels, 2)])
+    [warning] = [line for line in capsys.readouterr().err.splitlines() if "Warning" in line]
+    assert f"a.csv:9: {label!r}" in warning and f"looks like {doubt}" in warning
+
+
+def test_squads_articles_may_come_without_their_wrapper(tmp_path):
+    write_squad(tmp_path / "a.json", [("a", "b", "b")])
+    write_records(tmp_path / "a.jsonl", json.loads((tmp_path / "a.json").read_text())["data"])
+    assert content_hash(read("squad", tmp_path / "a.jsonl")) == content_hash(
+        read("squad", tmp_path / "a.json")
+    )
 
 
 def test_a_held_out_set_shares_no_text_with_training():
