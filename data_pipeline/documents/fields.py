@@ -27,10 +27,17 @@ def read_fields(path: Path, field: str, may_be_lines: bool = False) -> Fields:
                 yield from _table_or_lines(source, field, may_be_lines)
 
 
+def read_lines(path: Path) -> Iterator[tuple[str, str]]:
+    """Those that are not blank, each with its place."""
+    with opened(path) as source:
+        for number, line in source.lines():
+            if (text := whole(line)).strip():
+                yield f"{path}:{number}", text.removesuffix("\n")
+
+
 def read_bare_rows(path: Path) -> list[tuple[str, list[str]]]:
     """Of a TSV file in which a quote is only text, unless pandas or a spreadsheet has plainly quoted it."""
-    with opened(path) as source:
-        rows = [(place, line.split("\t")) for place, line in _filled(source)]
+    rows = [(place, line.split("\t")) for place, line in read_lines(path)]
     marked = [cell for _, row in rows for cell in row if '"' in cell]
     has_evidence = any('""' in cell for cell in marked) or len(marked) == sum(len(row) for _, row in rows)
     if not (has_evidence and all(map(_QUOTED.fullmatch, marked))):
@@ -47,12 +54,6 @@ def _table_or_lines(source: Source, field: str, may_be_lines: bool) -> Fields:
     if header and not (may_be_lines and header.line > 1 and source.suffix not in tables.SUFFIXES):
         yield from tables.read_fields(source, header)
     elif may_be_lines:
-        yield from ((place, {field: line}) for place, line in _filled(source))
+        yield from ((place, {field: line}) for place, line in read_lines(source.path))
     elif source.opening:
         raise UserError(f"{source.path} is neither JSON Lines nor a table whose header names {field!r}")
-
-
-def _filled(source: Source) -> Iterator[tuple[str, str]]:
-    for number, line in source.lines():
-        if (text := whole(line)).strip():
-            yield f"{source.path}:{number}", text.removesuffix("\n")

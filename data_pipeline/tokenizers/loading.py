@@ -8,8 +8,10 @@ from pathlib import Path
 import tokenizers
 from tokenizers import Regex, decoders, models, normalizers, pre_tokenizers
 
+from data_pipeline.console import say
+from data_pipeline.documents.fields import read_lines
 from data_pipeline.errors import UserError
-from data_pipeline.folders import Json
+from data_pipeline.folders import Json, read_json
 from data_pipeline.tokenizers.vocabulary import BERT_NAMES, names_among
 
 TOKENIZER_FILES = [
@@ -21,6 +23,8 @@ TOKENIZER_FILES = [
     "*.model",
 ]
 SPACE_MARK = "▁"
+# Special tokens and spare ones come from no merge. Far more than these point to a fault.
+_MOST_UNMERGED = 32
 # Options of transformers' BertTokenizer, and of the normalizer that it builds from them.
 BERT_OPTIONS = {
     "do_lower_case": "lowercase",
@@ -29,25 +33,25 @@ BERT_OPTIONS = {
 }
 
 
+def best_file(folder: Path) -> Path:
+    named = [folder / name for name in ("tokenizer.json", "vocab.json", "vocab.txt")]
+    found = [file for file in named if file.is_file()][:1] or sorted(folder.glob("[!.]*.model"))
+    if len(found) > 1:
+        raise UserError(f"{folder} holds {len(found)} .model files: name one, such as {found[0]}")
+    if not found:
+        raise UserError(
+            f"{folder} holds no tokenizer: expected tokenizer.json, vocab.json with merges.txt, "
+            "vocab.txt or a SentencePiece .model"
+        )
+    return found[0]
+
+
 def read_definition(path: Path, config: Json) -> Json:
-    """Of a tokenizer's file, or of the best one in a folder. `config` is its tokenizer_config.json."""
-    if path.is_dir():
-        named = [path / name for name in ("tokenizer.json", "vocab.json", "vocab.txt")]
-        found = [file for file in named if file.is_file()][:1] or sorted(path.glob("*.model"))
-        if len(found) > 1:
-            raise UserError(f"{path} holds {len(found)} .model files: name one, such as {found[0]}")
-        if not found:
-            raise UserError(
-                f"{path} holds no tokenizer: expected tokenizer.json, vocab.json with merges.txt, "
-                "vocab.txt or a SentencePiece .model"
-            )
-        path = found[0]
+    """`config` is the tokenizer_config.json beside the file."""
     if path.name == "vocab.json":
-        backend = tokenizers.Tokenizer(models.BPE.from_file(str(path), str(path.with_name("merges.txt"))))
-        backend.pre_tokenizer = pre_tokenizers.ByteLevel()
-        return json.loads(backend.to_str())
+        return _from_merges(read_json(path), path.with_name("merges.txt"))
     if path.suffix == ".json":
-        definition = json.loads(path.read_bytes())
+        definition = read_json(path)
     elif path.suffix == ".txt":
         definition = from_word_pieces(path.read_text("utf-8-sig").removesuffix("\n").split("\n"))
     elif path.suffix == ".model":
@@ -61,6 +65,21 @@ def read_definition(path: Path, config: Json) -> Json:
 
 def has_bert_normalizer(definition: Json) -> bool:
     return (definition["normalizer"] or {}).get("type") == "BertNormalizer"
+
+
+def _from_merges(ids: dict[str, int], path: Path) -> Json:
+    merges = []
+    for place, line in read_lines(path):
+        if not line.startswith("#version"):
+            left, _, right = line.rstrip(" ").partition(" ")
+            if not ids.keys() >= {left, right, left + right}:
+                raise UserError(f"{place}: {line[:40]!r} is not two tokens of vocab.json that make a third")
+            merges.append((left, right))
+    if (unmerged := sum(len(token) > 1 for token in ids) - len(merges)) > _MOST_UNMERGED:
+        say(f"Warning: {path} makes no use of {unmerged:,} tokens of vocab.json. Is it cut off?")
+    backend = tokenizers.Tokenizer(models.BPE(ids, merges))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel()
+    return json.loads(backend.to_str())
 
 
 def from_word_pieces(pieces: list[str], lowercase: bool | None = None) -> Json:

@@ -15,6 +15,7 @@ from data_pipeline.tokenizers.loading import (
     BERT_OPTIONS,
     SPACE_MARK,
     TOKENIZER_FILES,
+    best_file,
     has_bert_normalizer,
     read_definition,
 )
@@ -73,15 +74,14 @@ class Tokenizer:
         folder = on_disk(path if is_folder else path.parent, [*TOKENIZER_FILES, path.name])
         config_file = folder / "tokenizer_config.json"
         config = read_json(config_file) if config_file.is_file() else {}
+        file = best_file(folder) if is_folder else folder / path.name
         try:
-            return cls(
-                read_definition(folder if is_folder else folder / path.name, config),
-                bool(config.get("add_prefix_space")),
-            )
+            return cls(read_definition(file, config), bool(config.get("add_prefix_space")))
         except UserError:
             raise
         except Exception as error:  # The libraries raise nothing more specific.
-            raise UserError(f"{path}: the tokenizer cannot be used ({error})") from None
+            named = path / file.name if is_folder else path
+            raise UserError(f"{named}: the tokenizer cannot be used ({error})") from None
 
     @property
     def usual_family(self) -> str:

@@ -74,6 +74,18 @@ def test_a_bare_file_gives_the_tokenizer_that_was_saved(tmp_path, trained_tokeni
     assert len({Tokenizer.load(path).fingerprint for path in paths}) == 1
 
 
+def test_merges_are_read_as_an_editor_saves_them_and_their_faults_are_named(tmp_path, tokenizer, capsys):
+    tokenizer.backend.model.save(str(tmp_path))
+    lines = (merges := tmp_path / "merges.txt").read_text().splitlines()
+    merges.write_text(" \r\n".join([*lines, "", ""]), "utf-8-sig")
+    assert Tokenizer.load(tmp_path).fingerprint == tokenizer.fingerprint and not capsys.readouterr().err
+    merges.write_text("\n".join(lines[:100]))
+    assert len(Tokenizer.load(tmp_path).merges) == 99 and "cut off?" in capsys.readouterr().err
+    merges.write_text("\n".join([*lines[:9], "a"]))
+    with pytest.raises(UserError, match=r"merges\.txt:10: 'a' is not two tokens"):
+        Tokenizer.load(tmp_path)
+
+
 def test_an_uncased_vocabulary_of_syllables_keeps_them_whole(tmp_path):
     (tmp_path / "vocab.txt").write_bytes(
         "[PAD]\r\n[UNK]\r\n[CLS]\r\n[SEP]\r\n[MASK]\r\n한\r\n##국\r\nok".encode("utf-8-sig")
@@ -148,7 +160,9 @@ def test_a_users_own_tokens_are_kept_and_saved_truncation_and_padding_are_not(tm
         ),
         ("tokenizer.json", json.dumps({"a": 1}), "cannot be used"),
         ("vocab.txt", "[UNK]\na\n", "it has no"),
-        ("a.model", "not a model", "cannot be used"),
+        ("a.model", "not a model", "a.model: the tokenizer cannot be used"),
+        ("._a.model", "macOS leaves these", "holds no tokenizer"),
+        ("vocab.json", "{}", "No such file .*merges.txt"),
         ("notes.md", "", "holds no tokenizer"),
     ],
 )
