@@ -124,12 +124,10 @@ class Corpus:
                 return kind, tfds.read(path, source.stream, field)
             case "Parquet":
                 return kind, parquet.read(path, source.stream, field)
-            case "JSON":
-                return kind, json_values.read(path, source.lines(), field)
-            case "JSON Lines" if not is_old and wikipedia.JSON_START.match(source.opening):
-                return "WikiExtractor", map(wikipedia.unescaped, json_lines.read(path, source.lines(), field))
-            case "JSON Lines":
-                return kind, json_lines.read(path, source.lines(), field)
+            case "JSON" | "JSON Lines":
+                is_wiki = not is_old and wikipedia.JSON_START.match(source.opening)
+                records = (json_values if kind == "JSON" else json_lines).read(path, source.lines(), field)
+                return ("WikiExtractor", map(wikipedia.unescaped, records)) if is_wiki else (kind, records)
         if is_old and source.suffix not in tables.SUFFIXES:
             return "prose", plain.read(source.lines(), plain.Layout(), self.documents)
         if wikipedia.START.match(source.opening):

@@ -31,10 +31,10 @@ class Source:
 
     @cached_property
     def opening(self) -> str:
-        """The first line with text. Indented JSON shows itself only after its bare brackets."""
+        """The first line with text or, if that is only brackets as in indented JSON, the first few."""
         filled = filter(str.strip, first_lines(self.lines()))
         first = next(filled, "")
-        return first if first.strip("[{ \t\n") else first + "".join(islice(filled, 2))
+        return first if first.strip("[{ \t\n") else first + "".join(islice(filled, 4))
 
     def format(
         self, past_brackets: bool = True

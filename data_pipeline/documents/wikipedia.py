@@ -8,7 +8,7 @@ from data_pipeline.documents.records import Records, Skipped, Text
 from data_pipeline.errors import UserError
 
 START = re.compile(r'\s*<doc id="')
-JSON_START = re.compile(r'{"id": ?"\d+", ?"revid": ?"\d+", ?"url":')  # Of its --json, or of jq after it.
+JSON_START = re.compile(r'[\s\[]*{\s*"id":\s*"\d+",\s*"revid":\s*"\d+",\s*"url":')  # Of its --json.
 
 
 def unescaped(text: Text | Skipped) -> Text | Skipped:

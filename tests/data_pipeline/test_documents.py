@@ -254,10 +254,10 @@ def test_a_file_that_changes_while_it_is_read_is_an_error(tmp_path):
         texts_of(corpus)
 
 
-@pytest.mark.parametrize("separators", [None, (",", ":")])
-def test_wikiextractors_json_is_unescaped_too(tmp_path, separators):
+@pytest.mark.parametrize("layout", [{}, {"separators": (",", ":")}, {"indent": 2}])
+def test_wikiextractors_json_is_unescaped_too(tmp_path, layout):
     record = {"id": "1", "revid": "2", "url": "u", "title": "T", "text": "AT&amp;T"}
-    assert read(tmp_path, "wiki_00", json.dumps(record, separators=separators).encode()) == ["AT&T"]
+    assert read(tmp_path, "wiki_00", json.dumps(record, **layout).encode()) == ["AT&T"]
 
 
 def test_a_single_column_may_hold_its_own_name(tmp_path):
