@@ -11,14 +11,7 @@ from typing import Any
 
 from data_pipeline.console import say
 from data_pipeline.errors import UserError
-from data_pipeline.storage.files import (
-    draft_for,
-    marked_unfinished,
-    move_into,
-    names_in,
-    needing_room,
-    write_bytes,
-)
+from data_pipeline.storage.files import draft_for, marked_unfinished, move_into, names_in, write_bytes
 from data_pipeline.storage.locks import LOCK, lock
 from data_pipeline.storage.paths import DRAFT, SCRATCH, cache_folder, in_bucket
 
@@ -48,6 +41,11 @@ Json = dict[str, Any]
 
 def fingerprint(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:24]
+
+
+def digest_of(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").digest()
 
 
 def read_json(path: Path) -> Json:
@@ -126,13 +124,11 @@ def on_disk(folder: Path, patterns: Sequence[str]) -> Path:
         for name, found in listing(folder, is_deep=False).items()
         if any(fnmatch(name, pattern) for pattern in patterns)
     }
-    size = sum(found["size"] for found in wanted.values())
 
     def write(draft: Path) -> Json:
-        if size > 10**8:
+        if (size := sum(found["size"] for found in wanted.values())) > 10**8:
             say(f"Copying {size / 1e6:,.0f} MB of {folder} into {draft.parent}")
-        with needing_room(draft.parent, lambda: size):
-            download(folder, wanted, draft)
+        download(folder, wanted, draft)
         return {}
 
     contents = {name: [found["size"], found["crc32c"]] for name, found in wanted.items()}

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import tokenizers
 
+from data_pipeline.mapping import ranges
 from data_pipeline.tokenizers import Tokenizer
 from data_pipeline.tokenizers.encoders import LibraryEncoder
 
@@ -93,7 +94,7 @@ class Sequences:
         tokens, numbers, positions = np.zeros((3, shape[0], options, shape[1]), np.int32)
         tokens[:], is_second = pad, np.zeros(tokens.shape, bool)
 
-        places = _ranges(origins, lengths)
+        places = ranges(origins, lengths)
         numbers.flat[places] = np.repeat(np.repeat(slots + 1, options), lengths)
         positions.flat[places] = places - np.repeat(origins, lengths)
         at = origins
@@ -101,9 +102,9 @@ class Sequences:
             tokens.flat[at[:, None] + np.arange(len(marks))] = marks
             at = at + len(marks)
             if text:
-                is_second.flat[_ranges(at, sizes[:, text] + len(tail))] = True
+                is_second.flat[ranges(at, sizes[:, text] + len(tail))] = True
             starts = slices[:, :, text, 0].ravel()
-            tokens.flat[_ranges(at, sizes[:, text])] = self.pool[_ranges(starts, sizes[:, text])]
+            tokens.flat[ranges(at, sizes[:, text])] = self.pool[ranges(starts, sizes[:, text])]
             at = at + sizes[:, text]
         tokens.flat[at[:, None] + np.arange(len(tail))] = tail
         real = np.count_nonzero(numbers, axis=(1, 2)).astype(np.int32)
@@ -114,8 +115,3 @@ class Sequences:
             "is_second": is_second,
             "lengths": real,
         }
-
-
-def _ranges(starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-    """Each range's numbers, end to end."""
-    return np.repeat(starts - (sizes.cumsum() - sizes), sizes) + np.arange(sizes.sum())

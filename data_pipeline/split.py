@@ -29,7 +29,7 @@ def whole(stores: Sequence[Store]) -> list[Selection]:
 
 def without_duplicates(selections: Sequence[Selection]) -> list[Selection]:
     """The first copy of each document."""
-    hashes = np.concatenate([store.document_hashes[chosen] for store, chosen in selections])
+    hashes = _hashes(selections)
     is_first = np.zeros(len(hashes), bool)
     is_first[np.unique(hashes, return_index=True)[1]] = True
     kept = [Selection(store, chosen.copy()) for store, chosen in selections]
@@ -41,7 +41,7 @@ def without_duplicates(selections: Sequence[Selection]) -> list[Selection]:
 
 def hashes_of(selections: Sequence[Selection]) -> np.ndarray:
     """Sorted."""
-    return np.sort(np.concatenate([store.document_hashes[chosen] for store, chosen in selections]))
+    return np.sort(_hashes(selections))
 
 
 def split(
@@ -58,16 +58,14 @@ def split(
     """
     candidates = whole(valid) or _hold_out(train)
     validation = _without(candidates, trained_before)
-    if dropped := sum(
-        int(a.documents.sum() - b.documents.sum()) for a, b in zip(candidates, validation, strict=True)
-    ):
-        if not any(chosen.any() for _, chosen in validation):
+    if dropped := _count(candidates) - _count(validation):
+        if not _count(validation):
             raise UserError(
                 "earlier domains train on all of its validation text: give other text with --valid"
             )
         say(f"Not scored, because an earlier domain trains on them: {dropped:,} documents")
     training = _without(whole(train), [hashes_of(validation), *scored_before])
-    if not any(chosen.any() for _, chosen in training):
+    if not (kept := _count(training)):
         raise UserError(
             "every training document is also in --valid: give it other text, or leave it out"
             if valid
@@ -78,12 +76,20 @@ def split(
     if tokens < _FEWEST_TOKENS:
         raise UserError(f"the validation text has only {tokens} tokens: pass a longer one with --valid")
     noisy = ", so few that the loss will be noisy" if tokens < _NOISY_TOKENS else ""
-    removed = sum(int((~chosen).sum()) for _, chosen in training)
+    removed = _count(whole(train)) - kept
     say(f"Validation: {tokens:,} tokens{noisy}. Documents kept out of training: {removed:,}")
     if deduplicate:
         training = without_duplicates(training)
-        say(f"Duplicates removed: {sum(int((~chosen).sum()) for _, chosen in training) - removed:,}")
+        say(f"Duplicates removed: {kept - _count(training):,}")
     return training, validation
+
+
+def _hashes(selections: Sequence[Selection]) -> np.ndarray:
+    return np.concatenate([store.document_hashes[chosen] for store, chosen in selections])
+
+
+def _count(selections: Sequence[Selection]) -> int:
+    return sum(int(chosen.sum()) for _, chosen in selections)
 
 
 def _without(selections: list[Selection], hashes: Sequence[np.ndarray]) -> list[Selection]:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from data_pipeline.errors import UserError
-from data_pipeline.folders import Json, build_once, on_disk, read_manifest
+from data_pipeline.folders import Json, build_once, digest_of, on_disk, read_manifest
 from data_pipeline.mapping import MappedArray
 from data_pipeline.tokenizers import Vocabulary
 
@@ -22,9 +22,7 @@ class Store:
     """Memory-mapped arrays. Every document ends in </s>, and the ends are offsets into `tokens`."""
 
     def __init__(self, folder: Path):
-        manifest = read_manifest(folder)
-        self.summary: Json = manifest["result"]
-        summary = self.summary
+        self.summary = summary = read_manifest(folder)["result"]
         self.folder, self._copy = folder, on_disk(folder, [f"{name}.bin" for name in _ARRAYS])
         self.fingerprint: str = summary["fingerprint"]
         documents = summary["documents"]
@@ -42,10 +40,7 @@ class Store:
         files = [self._copy / f"{name}.bin" for name in _ARRAYS]
 
         def check(_: Path) -> Json:
-            digests = []
-            for file in files:
-                with file.open("rb") as raw:
-                    digests.append(hashlib.file_digest(raw, "sha256").hexdigest())
+            digests = [digest_of(file).hex() for file in files]
             if _fingerprint(digests) != self.fingerprint:
                 pairs = zip(files, digests, self.summary.get("digests", digests), strict=True)
                 name = next((file.name for file, now, then in pairs if now != then), "*.bin")

@@ -14,7 +14,7 @@ from data_pipeline.documents.files import find_files, suffix_of
 from data_pipeline.documents.records import EMPTY, Records, Skipped, Text
 from data_pipeline.documents.source import Source, opened
 from data_pipeline.errors import UserError
-from data_pipeline.folders import Json
+from data_pipeline.folders import Json, digest_of
 from data_pipeline.storage.paths import PathLike
 
 NEWEST_RULES = 2
@@ -68,11 +68,7 @@ class Corpus:
 
     @cached_property
     def digests(self) -> dict[Path, bytes]:
-        def digest(file: Path) -> bytes:
-            with file.open("rb") as raw:
-                return hashlib.file_digest(raw, "sha256").digest()
-
-        return {file: digest(file) for file in self.files}
+        return {file: digest_of(file) for file in self.files}
 
     def identity(self) -> Json:
         """What the documents depend on: the content of the files, wherever they lie."""

@@ -17,6 +17,7 @@ from google.auth.exceptions import TransportError
 from upath import UPath
 
 from data_pipeline.errors import Unavailable, UserError, timeout
+from data_pipeline.storage.files import needing_room
 
 _RANGE_BYTES, _AT_ONCE = 2**25, 16
 _NAME = re.compile(r"gs://[a-z0-9][a-z0-9._-]*(/.*)?")
@@ -100,7 +101,8 @@ def download(folder: Any, objects: Mapping[str, Mapping[str, Any]], target: Path
             raise UserError(f"{folder} holds an object whose name leads out of it: {name}")
         (target / name).parent.mkdir(parents=True, exist_ok=True)
         (target / name).touch()
-    _each(fetch, [(name, at) for name in objects for at in range(0, objects[name]["size"], _RANGE_BYTES)])
+    with needing_room(target, lambda: sum(details["size"] for details in objects.values())):
+        _each(fetch, [(name, at) for name in objects for at in range(0, objects[name]["size"], _RANGE_BYTES)])
 
 
 def upload(files: Mapping[Path, Any]) -> None:

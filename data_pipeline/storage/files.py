@@ -67,8 +67,7 @@ def fetched(folder: Path, parts: tuple[str, ...]) -> Iterator[Path]:
     copy = draft_for(Path("fetched"))
     with FileLock(copy.with_suffix(".lock")):
         try:
-            with needing_room(_emptied(copy), lambda: sum(found["size"] for found in objects.values())):
-                _bucket().download(folder, objects, copy)
+            _bucket().download(folder, objects, _emptied(copy))
             yield copy
         finally:
             _emptied(copy)
