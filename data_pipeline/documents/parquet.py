@@ -46,4 +46,5 @@ def _rows(path: Path, stream: IO[bytes], field: str | None = None) -> Iterator[d
     except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
         if getattr(error, "errno", None):
             raise
-        raise UserError(f"{path}: the Parquet file is cut off or damaged ({error})") from None
+        reason = " ".join(str(error).split())
+        raise UserError(f"{path}: the Parquet file is cut off or damaged ({reason})") from None

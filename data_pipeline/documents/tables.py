@@ -150,8 +150,9 @@ def _has_quoting(lines: Iterable[tuple[int, str | bytearray]], header: Header) -
     with suppress(csv.Error):
         for row in _rows(lines, header, quoted=True):
             spanned = "\t".join(row).split("\n")
-            # Two stray quotes can look like one field that swallows whole rows.
-            if tabs and len(spanned) > 1 and all(line.count("\t") == tabs for line in spanned):
+            # Two stray quotes can look like one field that swallows whole rows. So can indented paragraphs.
+            is_indented = row[:1] != [""] and all(line.startswith("\t") for line in spanned[1:])
+            if tabs and len(spanned) > 1 and not is_indented and all(x.count("\t") == tabs for x in spanned):
                 return False
             if any(map(str.strip, row)) and (len(row) <= tabs or any(row[tabs + 1 :])):
                 return False

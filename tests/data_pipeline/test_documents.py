@@ -186,7 +186,13 @@ def test_a_long_line_is_read_in_parts_that_join_into_its_text(tmp_path_factory, 
 @pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
 @pytest.mark.parametrize("separator", ",;\t")
 def test_a_table_gives_back_what_was_written(tmp_path, separator, quoting):
-    texts = ['He said "no", twice;\tand left.', "Two\nlines", '"Quoted"', "x" * 200_000]
+    texts = [
+        "Indented\n\tparagraph",
+        'He said "no", twice;\tand left.',
+        "Two\nlines",
+        '"Quoted"',
+        "x" * 200_000,
+    ]
     csv.writer(file := io.StringIO(), delimiter=separator, quoting=quoting).writerows(
         [("id", "text"), *enumerate(texts)]
     )
