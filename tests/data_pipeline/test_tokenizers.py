@@ -11,8 +11,9 @@ from hypothesis import strategies as st
 import robertax
 from data_pipeline import prepare
 from data_pipeline.errors import UserError
-from data_pipeline.tokenizers import Tokenizer, training
-from data_pipeline.tokenizers.encoders import LibraryEncoder, TiktokenEncoder, corpus_encoder
+from data_pipeline.tokenizers import Tokenizer, encoders, training
+from data_pipeline.tokenizers.encoders import LibraryEncoder, TiktokenEncoder, WordEncoder, corpus_encoder
+from data_pipeline.tokenizers.loading import from_sentencepiece
 from tests.builders import documents_of, english, korean, snapshot, store_of, write_jsonl
 
 KINDS = list(training.TRAINERS)
@@ -138,6 +139,49 @@ def test_tiktoken_agrees_with_the_library_even_on_merges_that_no_trainer_would_l
     fast, plain = corpus_encoder(odd), LibraryEncoder(odd)
     assert isinstance(fast, TiktokenEncoder) == (len(set(pieces)) == len(pieces))
     assert [x.tolist() for x in fast([parts, parts])] == [x.tolist() for x in plain([parts, parts])]
+
+
+def sentencepiece_of(**options):
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(english()[:100]),
+        model_writer=(model := io.BytesIO()),
+        vocab_size=300,
+        minloglevel=2,
+        **options,
+    )
+    return Tokenizer(from_sentencepiece(model.getvalue()))
+
+
+@pytest.fixture(scope="module")
+def encoder_pairs(trained_tokenizers):
+    trained = [Tokenizer.load(trained_tokenizers / kind) for kind in ("wordpiece", "sentencepiece")]
+    normalizing = [sentencepiece_of(), sentencepiece_of(model_type="bpe", add_dummy_prefix=False)]
+    return [(corpus_encoder(each), LibraryEncoder(each)) for each in trained + normalizing]
+
+
+AWKWARD = st.sampled_from([" the", " list", " 한", "a", ".", "[SEP]", "<s>", *" \n\x01\u0301\u200b\xa0¨▁中"])
+SENTENCES = st.lists(st.lists(AWKWARD, min_size=1, max_size=5).map("".join), min_size=1, max_size=4)
+
+
+@settings(derandomize=True, max_examples=150, deadline=None)
+@given(st.lists(SENTENCES, min_size=1, max_size=3))
+def test_word_by_word_gives_the_librarys_ids_and_sentence_ends(encoder_pairs, passages):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(encoders, "_REMEMBERED_BYTES", 3000)
+        patch.setattr(encoders, "_WORDS_AT_ONCE", 2)
+        for fast, plain in encoder_pairs:
+            assert isinstance(fast, WordEncoder)
+            assert [x.tolist() for x in fast(passages)] == [x.tolist() for x in plain(passages)]
+
+
+def test_a_tokenizer_that_looks_across_words_is_given_whole_passages(tmp_path):
+    (rules := tmp_path / "rules.tsv").write_text("2D\t20\n")  # A hyphen becomes a space.
+    for options in (
+        {"split_by_whitespace": False},
+        {"normalization_rule_tsv": str(rules)},
+        {"model_type": "bpe", "user_defined_symbols": ["of-the"]},
+    ):
+        assert type(corpus_encoder(sentencepiece_of(**options))) is LibraryEncoder
 
 
 def test_a_users_own_tokens_are_kept_and_saved_truncation_and_padding_are_not(tmp_path, tokenizer_folder):
