@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import IO
 
 from data_pipeline.documents.files import DAMAGE
-from data_pipeline.documents.records import is_unicode
+from data_pipeline.documents.records import damaged, is_unicode
 from data_pipeline.errors import UserError
 
 LONG_LINE = 2**20
@@ -51,9 +51,7 @@ def numbered_lines(path: Path, stream: IO[bytes]) -> Lines:
         if long:
             yield number, long
     except DAMAGE as error:
-        if getattr(error, "errno", None):
-            raise
-        raise UserError(f"{path}:{number}: the archive is cut off or damaged ({error})") from None
+        raise damaged(f"{path}:{number}", error) from None
     finally:
         if not stream.closed:
             file.detach()  # Or it would close the stream when it is collected.

@@ -4,8 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from data_pipeline.documents.records import Fields, Records, checked, find_field
-from data_pipeline.errors import UserError
+from data_pipeline.documents.records import Fields, Records, checked, damaged, find_field
 
 START = b"PAR1\x15"
 _BATCH_BYTES = 2**22
@@ -44,7 +43,4 @@ def _rows(path: Path, stream: IO[bytes], field: str | None = None) -> Iterator[d
             for batch in table.iter_batches(size, [number], names, use_threads=False):
                 yield from batch.to_pylist()
     except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
-        if getattr(error, "errno", None):
-            raise
-        reason = " ".join(str(error).split())
-        raise UserError(f"{path}: the Parquet file is cut off or damaged ({reason})") from None
+        raise damaged(path, error, "Parquet file") from None

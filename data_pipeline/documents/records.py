@@ -53,6 +53,13 @@ def checked(value: object, field: str, place: str) -> str | Skipped:
     return value
 
 
+def damaged(place: object, error: Exception, what: str = "archive") -> Exception:
+    """What to raise for it. An error that has a number is the system's, and no fault of the file."""
+    if getattr(error, "errno", None):
+        return error
+    return UserError(f"{place}: the {what} is cut off or damaged ({' '.join(str(error).split())})")
+
+
 def is_unicode(text: str) -> bool:
     try:
         return text.isascii() or bool(text.encode())

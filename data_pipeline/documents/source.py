@@ -11,6 +11,7 @@ from typing import IO, Literal
 from data_pipeline.documents import parquet, tfds
 from data_pipeline.documents.files import DAMAGE, decompressed, suffix_of
 from data_pipeline.documents.lines import Lines, first_lines, numbered_lines
+from data_pipeline.documents.records import damaged
 
 _JSON_SUFFIXES = {".jsonl", ".ndjson", ".json"}
 _JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"')
@@ -53,4 +54,7 @@ class Source:
 @contextmanager
 def opened(path: Path) -> Iterator[Source]:
     with path.open("rb") as raw:
-        yield Source(path, raw)
+        try:
+            yield Source(path, raw)
+        except DAMAGE as error:  # Beneath Parquet or TFRecord, which have no lines to name.
+            raise damaged(path, error) from None

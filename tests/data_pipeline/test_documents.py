@@ -115,6 +115,7 @@ def test_records_without_text_are_counted(tmp_path):
         ("a.parquet", parquet(body=["x"]), r"no field 'text' among \['body'\]"),
         ("a.parquet", parquet(text=[1]), r"a.parquet: row 1: 'text' must be a string"),
         ("a.parquet", parquet(text=["x"])[:-9], r"a.parquet: the Parquet file is cut off"),
+        ("a.parquet.gz", gzip.compress(parquet(text=["x"]))[:-9], r"a.parquet.gz: the archive is cut off"),
         ("wiki_00", b'<doc id="1">\nA\nb\n</doc>\n<doc id="2">\nC\n', r"wiki_00:5: this <doc> has no </doc>"),
         ("a.csv", b"id,type,body\n1,text,Hello\n2,text,Bye\n", r"a.csv:1: no field 'text' among"),
         *(
