@@ -5,7 +5,7 @@ import unicodedata
 import pytest
 import sentencepiece
 import tokenizers
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import robertax
@@ -165,6 +165,7 @@ SENTENCES = st.lists(st.lists(AWKWARD, min_size=1, max_size=5).map("".join), min
 
 @settings(derandomize=True, max_examples=150, deadline=None)
 @given(st.lists(SENTENCES, min_size=1, max_size=3))
+@example([["\x01the list.", " the"]])
 def test_word_by_word_gives_the_librarys_ids_and_sentence_ends(encoder_pairs, passages):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(encoders, "_REMEMBERED_BYTES", 3000)
