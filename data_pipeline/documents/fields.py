@@ -10,6 +10,7 @@ from data_pipeline.documents.records import Fields
 from data_pipeline.documents.source import Source, opened
 from data_pipeline.errors import UserError
 
+BareRows = list[tuple[str, list[str]]]
 _QUOTED = re.compile(r'"(?:[^"]|"")*+"')
 
 
@@ -35,9 +36,8 @@ def read_lines(path: Path) -> Iterator[tuple[str, str]]:
                 yield f"{path}:{number}", text.removesuffix("\n")
 
 
-def read_bare_rows(path: Path) -> list[tuple[str, list[str]]]:
-    """Of a TSV file in which a quote is only text, unless pandas or a spreadsheet has plainly quoted it."""
-    rows = [(place, line.split("\t")) for place, line in read_lines(path)]
+def without_quoting(rows: BareRows) -> BareRows:
+    """Lines that were cut at tabs. Their quotes stay, unless every one is plainly a CSV writer's."""
     marked = [cell for _, row in rows for cell in row if '"' in cell]
     has_evidence = any('""' in cell for cell in marked) or len(marked) == sum(len(row) for _, row in rows)
     if not (has_evidence and all(map(_QUOTED.fullmatch, marked))):

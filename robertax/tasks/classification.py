@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from data_pipeline.console import say
-from data_pipeline.documents.fields import read_bare_rows, read_fields
+from data_pipeline.documents.fields import read_fields, read_lines, without_quoting
 from data_pipeline.documents.files import suffix_of
 from data_pipeline.documents.records import Fields, find_field, folded
 from data_pipeline.errors import UserError
@@ -107,8 +107,9 @@ class Classification(Dataset):
 
 
 def _read_glue(task: Task, path: Path) -> Fields:
-    names, dropped = None, 0
-    for place, row in read_bare_rows(path):
+    rows, names, dropped = [(place, line.split("\t")) for place, line in read_lines(path)], None, 0
+    # QQP's official files are quoted, but published models and scores take those quotes for text.
+    for place, row in rows if task.name == "qqp" else without_quoting(rows):
         names = names or (_COLA_COLUMNS if task.name == "cola" and "sentence" not in row else row)
         if row == names:
             continue

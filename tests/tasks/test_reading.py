@@ -45,9 +45,11 @@ def test_glue_reads_alike_once_a_spreadsheet_has_quoted_it(title, quoting, tmp_p
     assert read(title.lower(), path) == official
 
 
-def test_a_glue_text_that_is_a_quotation_keeps_its_quotes(tmp_path):
+def test_a_quotation_and_all_of_qqp_keep_their_quotes(tmp_path):
     (tmp_path / "a.tsv").write_text('sentence\tlabel\n"Go."\t1\n')
     assert read("sst2", tmp_path / "a.tsv")[0].texts == ('"Go."',)
+    (tmp_path / "a.tsv").write_text('question1\tquestion2\tis_duplicate\n"Why ""a""?"\tb\t1\n')
+    assert read("qqp", tmp_path / "a.tsv")[0].texts == ('"Why ""a""?"', "b")
 
 
 def test_parquet_is_read_by_any_name_and_whatever_its_dates(tmp_path):
