@@ -1,7 +1,9 @@
 """What every reader yields, and how a record's field is found."""
 
+import math
+import unicodedata
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from data_pipeline.errors import UserError
 
@@ -14,10 +16,13 @@ EMPTY = Skipped("empty")
 # A very long text comes in parts, because one emoji makes a Python string four times the size of its text.
 Text = str | Iterator[str]
 Records = Iterator[Text | Skipped]
+# Each record's place in its file, and its fields by name.
+Fields = Iterator[tuple[str, dict[str, Any]]]
 
 
 def folded(name: str) -> str:
-    return name.strip().casefold()
+    """Alike whatever the case, and whether or not an accent is stored apart from its letter."""
+    return unicodedata.normalize("NFC", name.strip().casefold())
 
 
 def find_field(
@@ -37,7 +42,7 @@ def find_field(
 
 
 def checked(value: object, field: str, place: str) -> str | Skipped:
-    if value is None:
+    if value is None or (isinstance(value, float) and math.isnan(value)):  # NaN is pandas' null.
         return Skipped("null")
     if isinstance(value, bytes):
         value = value.decode(errors="surrogateescape")
@@ -46,6 +51,13 @@ def checked(value: object, field: str, place: str) -> str | Skipped:
     if not is_unicode(value):
         raise UserError(f"{place}: {field!r} holds bad UTF-8 or half of a surrogate pair; mend or drop it")
     return value
+
+
+def damaged(place: object, error: Exception, what: str = "archive") -> Exception:
+    """What to raise for it. An error that has a number is the system's, and no fault of the file."""
+    if getattr(error, "errno", None):
+        return error
+    return UserError(f"{place}: the {what} is cut off or damaged ({' '.join(str(error).split())})")
 
 
 def is_unicode(text: str) -> bool:

@@ -45,12 +45,20 @@ def parquet(**columns):
         ("a.JSONL.GZ", gzip.compress(RECORDS)),
         ("no_extension", RECORDS.replace(b"{", b"{ ")),
         ("joined.jsonl", b'\xef\xbb\xbf{"text": "one"}\r\n\r\n\xef\xbb\xbf{"text": "two"}'),
+        ("a.json", b'[{"text": "one"}, {"text": "two"}]'),
+        ("no_extension", b'[{\n  "text": "one"\n}, {\n  "text": "two"\n}]'),
+        ("indented.jsonl", RECORDS.replace(b"{", b"{\n  ")),
         ("a.txt", b"one\n\ntwo\n"),
         ("windows.txt", b"\xef\xbb\xbf\r\none \r\n \r\n\r\ntwo"),
         ("a.txt.gz", gzip.compress(b"one\r\rtwo\r")),
         ("unpacked_by_a_browser.jsonl.gz", RECORDS),
         ("a.jsonl", RECORDS.replace(b"text", b"Text")),
+        ("pandas.jsonl", RECORDS + b'{"text": NaN}'),
+        ("saved_twice.txt", b"\xef\xbb\xbf\xef\xbb\xbfone\n\ntwo"),
         ("a.csv", b"text\none\ntwo\n"),
+        ("titled.csv", b"Text,\n,\nid,text\n1,one\n2,two\n"),
+        ("titled.csv", b"Text\nid;text\n1;one\n2;two\n"),
+        ("joined.csv", b"id,text\n1,one\nID,Text\n2,two\n"),
         ("excel.csv", b'\xef\xbb\xbfsep=;\r\nMy export;;\r\n\r\nid; TEXT ;\r\n1,5;one;\r\n;;\r\n2;"two";'),
         ("joined.tsv", b"id\ttext\n1\tone\n  \nid\ttext\n2\ttwo\n"),
         ("no_extension", b"Text|id\none|1\ntwo|2\n"),
@@ -86,7 +94,8 @@ def test_records_without_text_are_counted(tmp_path):
         ("a.jsonl", RECORDS + b'{"text": "caf\xe9"}', r"a.jsonl:3: not UTF-8"),
         ("a.txt", "one".encode("utf-16-le"), r"a.txt:1: a NUL byte"),
         ("a.jsonl", RECORDS + b'{"text": "cut', r"a.jsonl:3: not JSON"),
-        ("a.json", b'[{"text": "one"}]', r"a.json:1: not a JSON object"),
+        ("a.json", b'["one"]', r"a.json: record 1 is not a JSON object"),
+        ("a.json", b'\n[{"text": "one"},\n]', r"a.json:2: not valid JSON .* line 3"),
         ("a.jsonl", b'{"id": 1, "body": "x"}', r"a.jsonl:1: no field 'text' among \['id', 'body'\]"),
         ("a.jsonl", b'{"text": ["x"]}', r"a.jsonl:1: 'text' must be a string"),
         ("a.jsonl", b'{"text": "\\ud83d"}', r"a.jsonl:1: .*surrogate"),
@@ -100,12 +109,15 @@ def test_records_without_text_are_counted(tmp_path):
         ("no_extension", b"id,body\n1,x y\n", r"no field 'text' among \['id', 'body'\]"),
         ("a.csv", b'id,text\n1,"a\nb"\n2,c, d\n', r"a.csv:4: 3 field"),
         ("a.csv", b'id,text\n1,a\n2,"cut\noff', r"a.csv:3: not valid CSV"),
+        ("joined.csv", b"id,text\n1,a\ntext,id\nb,2\n", r"joined.csv:3: .* in another order"),
+        ("a.tsv", b'id\ttext\n1\t"a\nb"\n2\tc\nTotal', r"a.tsv:5: 1 field"),
+        ("a.txt", b"version https://git-lfs.github.com/spec/v1\nsize 9\n", "a.txt is only a Git LFS pointer"),
         ("a.parquet", parquet(body=["x"]), r"no field 'text' among \['body'\]"),
         ("a.parquet", parquet(text=[1]), r"a.parquet: row 1: 'text' must be a string"),
         ("a.parquet", parquet(text=["x"])[:-9], r"a.parquet: the Parquet file is cut off"),
+        ("a.parquet.gz", gzip.compress(parquet(text=["x"]))[:-9], r"a.parquet.gz: the archive is cut off"),
         ("wiki_00", b'<doc id="1">\nA\nb\n</doc>\n<doc id="2">\nC\n', r"wiki_00:5: this <doc> has no </doc>"),
         ("a.csv", b"id,type,body\n1,text,Hello\n2,text,Bye\n", r"a.csv:1: no field 'text' among"),
-        ("no_extension", json.dumps([{"text": "x"}], indent=2).encode(), "one object on each line"),
         *(
             (n, pack(RECORDS) + b"?" + pack(RECORDS)[1:], "cut off or damaged")
             for n, pack in COMPRESSORS.items()
@@ -175,7 +187,13 @@ def test_a_long_line_is_read_in_parts_that_join_into_its_text(tmp_path_factory, 
 @pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
 @pytest.mark.parametrize("separator", ",;\t")
 def test_a_table_gives_back_what_was_written(tmp_path, separator, quoting):
-    texts = ['He said "no", twice;\tand left.', "Two\nlines", '"Quoted"', "x" * 200_000]
+    texts = [
+        "Indented\n\tparagraph",
+        'He said "no", twice;\tand left.',
+        "Two\nlines",
+        '"Quoted"',
+        "x" * 200_000,
+    ]
     csv.writer(file := io.StringIO(), delimiter=separator, quoting=quoting).writerows(
         [("id", "text"), *enumerate(texts)]
     )
@@ -243,6 +261,12 @@ def test_a_file_that_changes_while_it_is_read_is_an_error(tmp_path):
         texts_of(corpus)
 
 
-def test_wikiextractors_json_is_unescaped_too(tmp_path):
+@pytest.mark.parametrize("layout", [{}, {"separators": (",", ":")}, {"indent": 2}])
+def test_wikiextractors_json_is_unescaped_too(tmp_path, layout):
     record = {"id": "1", "revid": "2", "url": "u", "title": "T", "text": "AT&amp;T"}
-    assert read(tmp_path, "wiki_00", json.dumps(record).encode()) == ["AT&T"]
+    assert read(tmp_path, "wiki_00", json.dumps(record, **layout).encode()) == ["AT&T"]
+
+
+def test_a_single_column_may_hold_its_own_name(tmp_path):
+    texts = ["Text", "Images, text, and sound", "Red, green, and blue"]
+    assert read(tmp_path, "a.csv", "\n".join(["text", *texts]).encode()) == texts

@@ -5,14 +5,15 @@ import unicodedata
 import pytest
 import sentencepiece
 import tokenizers
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import robertax
 from data_pipeline import prepare
 from data_pipeline.errors import UserError
-from data_pipeline.tokenizers import Tokenizer, training
-from data_pipeline.tokenizers.encoders import LibraryEncoder, TiktokenEncoder, corpus_encoder
+from data_pipeline.tokenizers import Tokenizer, encoders, training
+from data_pipeline.tokenizers.encoders import LibraryEncoder, TiktokenEncoder, WordEncoder, corpus_encoder
+from data_pipeline.tokenizers.loading import from_sentencepiece
 from tests.builders import documents_of, english, korean, snapshot, store_of, write_jsonl
 
 KINDS = list(training.TRAINERS)
@@ -74,6 +75,18 @@ def test_a_bare_file_gives_the_tokenizer_that_was_saved(tmp_path, trained_tokeni
     assert len({Tokenizer.load(path).fingerprint for path in paths}) == 1
 
 
+def test_merges_are_read_as_an_editor_saves_them_and_their_faults_are_named(tmp_path, tokenizer, capsys):
+    tokenizer.backend.model.save(str(tmp_path))
+    lines = (merges := tmp_path / "merges.txt").read_text().splitlines()
+    merges.write_text(" \r\n".join([*lines, "", ""]), "utf-8-sig")
+    assert Tokenizer.load(tmp_path).fingerprint == tokenizer.fingerprint and not capsys.readouterr().err
+    merges.write_text("\n".join(lines[:100]))
+    assert len(Tokenizer.load(tmp_path).merges) == 99 and "cut off?" in capsys.readouterr().err
+    merges.write_text("\n".join([*lines[:9], "a"]))
+    with pytest.raises(UserError, match=r"merges\.txt:10: 'a' is not two tokens"):
+        Tokenizer.load(tmp_path)
+
+
 def test_an_uncased_vocabulary_of_syllables_keeps_them_whole(tmp_path):
     (tmp_path / "vocab.txt").write_bytes(
         "[PAD]\r\n[UNK]\r\n[CLS]\r\n[SEP]\r\n[MASK]\r\n한\r\n##국\r\nok".encode("utf-8-sig")
@@ -128,6 +141,50 @@ def test_tiktoken_agrees_with_the_library_even_on_merges_that_no_trainer_would_l
     assert [x.tolist() for x in fast([parts, parts])] == [x.tolist() for x in plain([parts, parts])]
 
 
+def sentencepiece_of(**options):
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(english()[:100]),
+        model_writer=(model := io.BytesIO()),
+        vocab_size=300,
+        minloglevel=2,
+        **options,
+    )
+    return Tokenizer(from_sentencepiece(model.getvalue()))
+
+
+@pytest.fixture(scope="module")
+def encoder_pairs(trained_tokenizers):
+    trained = [Tokenizer.load(trained_tokenizers / kind) for kind in ("wordpiece", "sentencepiece")]
+    normalizing = [sentencepiece_of(), sentencepiece_of(model_type="bpe", add_dummy_prefix=False)]
+    return [(corpus_encoder(each), LibraryEncoder(each)) for each in trained + normalizing]
+
+
+AWKWARD = st.sampled_from([" the", " list", " 한", "a", ".", "[SEP]", "<s>", *" \n\x01\u0301\u200b\xa0¨▁中"])
+SENTENCES = st.lists(st.lists(AWKWARD, min_size=1, max_size=5).map("".join), min_size=1, max_size=4)
+
+
+@settings(derandomize=True, max_examples=150, deadline=None)
+@given(st.lists(SENTENCES, min_size=1, max_size=3))
+@example([["\x01the list.", " the"]])
+def test_word_by_word_gives_the_librarys_ids_and_sentence_ends(encoder_pairs, passages):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(encoders, "_REMEMBERED_BYTES", 3000)
+        patch.setattr(encoders, "_WORDS_AT_ONCE", 2)
+        for fast, plain in encoder_pairs:
+            assert isinstance(fast, WordEncoder)
+            assert [x.tolist() for x in fast(passages)] == [x.tolist() for x in plain(passages)]
+
+
+def test_a_tokenizer_that_looks_across_words_is_given_whole_passages(tmp_path):
+    (rules := tmp_path / "rules.tsv").write_text("2D\t20\n")  # A hyphen becomes a space.
+    for options in (
+        {"split_by_whitespace": False},
+        {"normalization_rule_tsv": str(rules)},
+        {"model_type": "bpe", "user_defined_symbols": ["of-the"]},
+    ):
+        assert type(corpus_encoder(sentencepiece_of(**options))) is LibraryEncoder
+
+
 def test_a_users_own_tokens_are_kept_and_saved_truncation_and_padding_are_not(tmp_path, tokenizer_folder):
     library = tokenizers.Tokenizer.from_file(str(tokenizer_folder / "tokenizer.json"))
     library.add_tokens(["of the"])
@@ -148,7 +205,9 @@ def test_a_users_own_tokens_are_kept_and_saved_truncation_and_padding_are_not(tm
         ),
         ("tokenizer.json", json.dumps({"a": 1}), "cannot be used"),
         ("vocab.txt", "[UNK]\na\n", "it has no"),
-        ("a.model", "not a model", "cannot be used"),
+        ("a.model", "not a model", "a.model: the tokenizer cannot be used"),
+        ("._a.model", "macOS leaves these", "holds no tokenizer"),
+        ("vocab.json", "{}", "No such file .*merges.txt"),
         ("notes.md", "", "holds no tokenizer"),
     ],
 )
