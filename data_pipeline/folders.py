@@ -33,6 +33,7 @@ FORMAT_VERSIONS = {"run": 7, "lifelong": 6} | dict.fromkeys(
     ),
     1,
 )
+
 # A draft that holds this file, with the same `request` in it, is one to go on from.
 PROGRESS = f"{SCRATCH}progress"
 
@@ -78,7 +79,11 @@ def write_manifest(folder: Path, kind: str, **entries: Any) -> None:
 
 def require_unused(folder: Path) -> None:
     if folder.is_file() or any(not name.startswith(SCRATCH) for name in names_in(folder)):
-        raise UserError(f"{folder} already holds something else: choose a new or empty folder")
+        raise _taken(folder)
+
+
+def _taken(folder: Path) -> UserError:
+    return UserError(f"{folder} already holds something else: choose a new or empty folder")
 
 
 def build_once(
@@ -103,10 +108,10 @@ def build_once(
                 if is_new and not manifest:
                     with suppress(OSError):
                         folder.rmdir()
-    if manifest["kind"] != kind or manifest["request"] != request:
-        raise UserError(
-            f"{folder} already holds a different {manifest['kind']}: choose another folder, or delete it"
-        )
+    if manifest["kind"] != kind:
+        raise _taken(folder)
+    if manifest["request"] != request:
+        raise UserError(f"{folder} already holds a different {kind}: choose another folder, or delete it")
     for name, size in manifest["files"].items():
         if not (folder / name).is_file() or (folder / name).stat().st_size != size:
             raise UserError(f"{folder / name} is missing or changed: delete {folder} to make it again")

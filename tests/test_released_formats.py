@@ -19,6 +19,7 @@ FORMAT_3 = Path(__file__).parent / "format_3"
 FORMAT_4 = Path(__file__).parent / "format_4"
 FORMAT_5 = Path(__file__).parent / "format_5"
 FORMAT_6 = Path(__file__).parent / "format_6"
+FORMAT_7 = Path(__file__).parent / "format_7"
 
 
 def test_a_store_of_format_1_gives_back_its_text():
@@ -127,3 +128,13 @@ def test_a_sweep_with_runs_of_format_6_resumes_muon_in_the_middle_of_a_batch_ram
         pytest.approx(3.39155, abs=1e-4),
     )
     assert read_metrics(out / sound["run"])[-1]["noise_scale"] == pytest.approx(123.9, rel=0.01)
+
+
+def test_a_run_of_format_7_knows_its_objective_and_resumes_to_the_loss_that_it_had_unbroken(tmp_path, capsys):
+    run = shutil.copytree(FORMAT_7 / "run", tmp_path / "run")
+    overrides = {"model.layers": 1, "model.width": 8, "model.dropout": 0.1, "data.length": 16}
+    overrides |= {"train.batch_size": 8, "train.steps": 8, "optimizer.learning_rate": 0.05}
+    overrides["train.objective"] = f"{FORMAT_7}/objective.py:Squared"
+    result = robertax.pretrain("tiny", data=FORMAT_1 / "text.txt", out=run, overrides=overrides)
+    assert "Resuming from step 4" in capsys.readouterr().err
+    assert result["loss"] == pytest.approx(3.87334, abs=1e-4)

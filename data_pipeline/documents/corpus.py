@@ -17,7 +17,8 @@ from data_pipeline.errors import UserError
 from data_pipeline.folders import Json, digest_of
 from data_pipeline.storage.paths import PathLike
 
-NEWEST_RULES = 2
+# 3 reads as 2 does. Its own number keeps new runs from what 2 cached of a few untidy files that it misread.
+NEWEST_RULES = 3
 DOCUMENT_UNITS = ("blocks", "lines", "files")
 
 

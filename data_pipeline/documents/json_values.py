@@ -8,14 +8,20 @@ from data_pipeline.documents.lines import Lines, whole
 from data_pipeline.documents.records import Fields, Records, checked, find_field
 from data_pipeline.errors import UserError
 
-MAX_CORPUS_BYTES = 10**9
+MAX_CORPUS_CHARACTERS = 500_000_000
 _VALUE = re.compile(r"\S")
 
 
 def read(path: Path, lines: Lines, field: str) -> Records:
-    if path.stat().st_size > MAX_CORPUS_BYTES:
-        raise UserError(f"{path} is too large to read as one JSON value; write one object on each line")
-    for place, record in read_fields(path, lines):
+    def limited(size: int = 0) -> Lines:
+        for number, line in lines:
+            if (size := size + len(line)) > MAX_CORPUS_CHARACTERS:
+                raise UserError(
+                    f"{path} is too large to read as one JSON value; write one object on each line"
+                )
+            yield number, line
+
+    for place, record in read_fields(path, limited()):
         yield checked(record[find_field(record, field, place)], field, place)
 
 

@@ -12,7 +12,7 @@ import filelock
 
 from data_pipeline.console import say
 from data_pipeline.errors import UserError
-from data_pipeline.storage.paths import SCRATCH, in_bucket
+from data_pipeline.storage.paths import SCRATCH, in_bucket, require_writable
 
 LOCK, _HOLDER = f"{SCRATCH}lock", f"{SCRATCH}holder"
 _UNKNOWN = "another job"
@@ -24,6 +24,7 @@ class InUse(UserError):
 
 def lock(folder: Path, wait: bool = False) -> Callable[[], None]:
     """Returns what releases it."""
+    require_writable(folder)
     me = f"process {os.getpid()} on {socket.gethostname()}, since {now()}"
     acquire, release = (_lease if in_bucket(folder) else _file_lock)(folder, me)
     if holder := acquire():

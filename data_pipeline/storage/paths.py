@@ -39,5 +39,16 @@ def local_path(name: PathLike) -> Path:
     return Path(name).expanduser()
 
 
+def require_writable(folder: Path) -> None:
+    """Or the nearest above it, if it is still to be made."""
+    if in_bucket(folder):
+        return
+    nearest = next((place for place in (folder, *folder.parents) if place.exists()), folder)
+    if nearest.is_dir() and not os.access(nearest, os.W_OK):
+        is_cache = folder.is_relative_to(cache_folder())
+        cure = "set ROBERTAX_CACHE to a folder that you can write" if is_cache else "choose another --out"
+        raise UserError(f"{nearest} is read-only: {cure}")
+
+
 def cache_folder() -> Path:
     return local_path(os.environ.get("ROBERTAX_CACHE") or platformdirs.user_cache_dir("robertax"))

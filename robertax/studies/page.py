@@ -18,6 +18,7 @@ from matplotlib.font_manager import get_font_names
 from data_pipeline.errors import UserError
 from data_pipeline.folders import Json, read_manifest, require_unused, write_manifest
 from data_pipeline.storage.files import names_in, remove_file, write_bytes
+from data_pipeline.storage.paths import require_writable
 from robertax.studies.tables import as_text, columns_of, printable
 
 _OPENING = b'<!DOCTYPE html>\n<html lang="en" data-made-by="robertax">'
@@ -83,6 +84,7 @@ def files_folder(page: Path) -> Path:
             if file.read(len(_OPENING)) != _OPENING:
                 raise UserError(f"{page} is not a report of robertax, and stays: choose another --out")
     folder = page.with_name(f"{page.stem}-files")
+    require_writable(page.parent)
     if read_manifest(folder).get("kind") != "report":
         require_unused(folder)
     return folder

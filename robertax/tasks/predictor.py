@@ -140,5 +140,6 @@ def flag_single_class(score: Json) -> None:
     if score["single_class"]:
         say(
             "Warning: the model gives every example the same answer. "
-            "Try another seed or optimizer.learning_rate"
+            "A small model needs a higher optimizer.learning_rate, such as 3e-4, and a large one a lower or "
+            "another seed. A --grid tries several in the same --out"
         )

@@ -50,6 +50,7 @@ class Tuner:
 
     def run(self, run: RunFolder, settings: Settings, inputs: Json, may_diverge: bool) -> Json:
         """If it `may_diverge`, that is a result like any other."""
+        settings = run.with_own_rules(settings, {})
         if settings.task.epochs:
             steps = (
                 run.settings.train.steps

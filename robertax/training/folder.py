@@ -11,7 +11,7 @@ from data_pipeline.errors import UserError
 from data_pipeline.folders import Json, read_manifest, require_unused, write_manifest
 from data_pipeline.storage.files import remove_file, write_bytes
 from data_pipeline.storage.locks import InUse, lock
-from data_pipeline.storage.paths import SCRATCH, in_bucket
+from data_pipeline.storage.paths import SCRATCH, in_bucket, require_writable
 from robertax.parallel.hosts import gather, host_count, name_hosts, on_leader
 from robertax.parallel.watchdog import before_exit
 
@@ -54,6 +54,10 @@ class Folder:
                 stack.callback(setattr, self, "_is_locked", False)
                 self._require_shared()
             yield self._is_locked
+
+    def require_writable(self) -> None:
+        """For a command that has slow work to do before it takes the lock."""
+        on_leader(lambda: require_writable(self.path))
 
     def finish(self, result: Json) -> None:
         self._record(result=result)

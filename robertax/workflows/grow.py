@@ -83,6 +83,7 @@ def grow(
     if run.result:
         say(f"{run.path} has already been grown, and its losses are those measured then")
         return _summary(run)
+    run.require_writable()
     mesh = make_mesh(settings.mesh, [before, after], start_devices())
     rows = _rows_to_score(saved, settings, as_names(data))
 

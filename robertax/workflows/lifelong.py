@@ -81,6 +81,8 @@ def lifelong(
     if old and settings.train.init is None:
         raise UserError("--known stands in for what a model already knows, so it needs --init")
     run, everything = LifelongFolder(as_path(out)), [*old, *new]
+    if not run.result:
+        run.require_writable()
     settings = run.with_own_rules(settings, overrides)
     names = [each.name for each in old], [each.name for each in new]
     run.require_order(*names)

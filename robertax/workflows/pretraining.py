@@ -71,6 +71,8 @@ class Pretraining:
             raise UserError(f"resume.from_step rolls a run back, and {run.path} holds none")
         if run.is_grown:
             raise UserError(f"{run.path} holds a grown model: pass it as --init, and choose a new --out")
+        if not run.result:
+            run.require_writable()
         require_wandb(settings)
         objective_class(settings)
         settings = run.with_own_rules(settings, overrides)

@@ -270,3 +270,10 @@ def test_wikiextractors_json_is_unescaped_too(tmp_path, layout):
 def test_a_single_column_may_hold_its_own_name(tmp_path):
     texts = ["Text", "Images, text, and sound", "Red, green, and blue"]
     assert read(tmp_path, "a.csv", "\n".join(["text", *texts]).encode()) == texts
+
+
+def test_the_limit_on_whole_json_counts_what_an_archive_holds(tmp_path, monkeypatch):
+    monkeypatch.setattr("data_pipeline.documents.json_values.MAX_CORPUS_CHARACTERS", 5000)
+    (path := tmp_path / "a.json.gz").write_bytes(gzip.compress(json.dumps([{"text": "a"}] * 999).encode()))
+    with pytest.raises(UserError, match="too large"):
+        list(Corpus([path]).read(""))
