@@ -140,9 +140,19 @@ def on_disk(folder: Path, patterns: Sequence[str]) -> Path:
     return build_once(None, "copy", contents, write)[0]
 
 
+def request_of(folder: Path) -> Json | None:
+    """What it was made from or, if there is a draft to go on from, is being made from."""
+    progress = _draft_of(folder) / PROGRESS
+    return (read_manifest(folder) or (read_json(progress) if progress.exists() else {})).get("request")
+
+
+def _draft_of(folder: Path) -> Path:
+    return draft_for(folder) if in_bucket(folder) else folder / DRAFT
+
+
 def _build(folder: Path, kind: str, request: Json, write: Callable[[Path], Json]) -> Json:
-    draft = draft_for(folder) if in_bucket(folder) else folder / DRAFT
-    if not (draft / PROGRESS).exists() or read_json(draft / PROGRESS)["request"] != request:
+    draft = _draft_of(folder)
+    if request_of(folder) != request:
         shutil.rmtree(draft, ignore_errors=True)
     draft.mkdir(parents=True, exist_ok=True)
     try:

@@ -6,7 +6,6 @@ import math
 import operator
 import os
 import pkgutil
-import runpy
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -20,7 +19,7 @@ from data_pipeline.errors import UserError
 from data_pipeline.storage.paths import PathLike, local_path
 from robertax import pacing
 from robertax.settings import Settings
-from robertax.user_code import user_code
+from robertax.user_code import run_file, user_code
 
 Recipe: TypeAlias = PathLike | ConfigDict
 Overrides = Mapping[str, Any]
@@ -199,8 +198,9 @@ def _config_of(name: str) -> ConfigDict:
     path = local_path(name)
     if not path.is_file():
         raise UserError(f"{name} is neither a file nor a shipped recipe ({', '.join(shipped)})")
+    get_config = run_file(path).get("get_config", dict)
     with user_code(path):
-        config = runpy.run_path(str(path)).get("get_config", dict)()
+        config = get_config()
     if not isinstance(config, ConfigDict):
         raise UserError(f"{path} must define get_config(), returning an ml_collections.ConfigDict")
     return config

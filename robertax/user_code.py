@@ -1,11 +1,25 @@
 """A recipe or an objective is the user's own code, in which anything can go wrong."""
 
+import runpy
+import sys
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
 
 from data_pipeline.errors import UserError
 from data_pipeline.storage.paths import PathLike
+
+
+def run_file(path: Path) -> dict[str, Any]:
+    """What it defines. As a script does, it finds the modules beside it."""
+    sys.path.insert(0, folder := str(path.resolve().parent))
+    try:
+        with user_code(path):
+            return runpy.run_path(str(path))
+    finally:
+        sys.path.remove(folder)
 
 
 @contextmanager

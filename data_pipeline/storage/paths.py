@@ -46,7 +46,11 @@ def require_writable(folder: Path) -> None:
     nearest = next((place for place in (folder, *folder.parents) if place.exists()), folder)
     if nearest.is_dir() and not os.access(nearest, os.W_OK):
         is_cache = folder.is_relative_to(cache_folder())
-        cure = "set ROBERTAX_CACHE to a folder that you can write" if is_cache else "choose another --out"
+        cure = (
+            "set ROBERTAX_CACHE to a folder that you can write"
+            if is_cache
+            else "make it writable, or choose another --out"
+        )
         raise UserError(f"{nearest} is read-only: {cure}")
 
 

@@ -10,7 +10,7 @@ from robertax.continual.memory import StoredRows
 from robertax.continual.prompts import with_prompt
 from robertax.models.architecture import Architecture
 from robertax.recipes import DECLARED
-from robertax.training.run_folder import RunFolder
+from robertax.training.run_folder import OBJECTIVE, RunFolder
 
 
 class LifelongFolder(RunFolder):
@@ -75,7 +75,7 @@ class LifelongFolder(RunFolder):
             )
 
     def _is_adjustable(self, name: str) -> bool:
-        return name.startswith("optimizer.") and DECLARED[name].metadata["adjustable"]
+        return name == OBJECTIVE or (name.startswith("optimizer.") and DECLARED[name].metadata["adjustable"])
 
     def list_domains(self, known: Sequence[str], domains: Sequence[str]) -> None:
         self._record(known=list(known), domains=list(domains), result=None)

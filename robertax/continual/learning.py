@@ -20,7 +20,7 @@ from robertax.models.architecture import Architecture
 from robertax.models.model import Model
 from robertax.objectives.language_model import LanguageModelling
 from robertax.objectives.objective import Objective
-from robertax.objectives.own import training_objective
+from robertax.objectives.own import ObjectiveClass
 from robertax.optim.optimizer import State
 from robertax.settings import Settings
 from robertax.training.execution import model_for_mesh
@@ -42,6 +42,7 @@ class StageRunner:
     stage: Stage
     previous: RunFolder | None  # None where the weights start at random.
     tokenizer: Tokenizer
+    objective: ObjectiveClass
     mesh: Mesh
 
     def run(self, rows: Rows, is_last: bool) -> None:
@@ -124,7 +125,7 @@ class StageRunner:
         return Mixture(new, memory, shares, steps, size, self.stage.seed_for(use), copies)
 
     def _plain_objective(self) -> LanguageModelling:
-        return training_objective(self.tokenizer, self.stage.growth.after, self.stage.settings)
+        return self.objective.for_training(self.tokenizer, self.stage.growth.after, self.stage.settings)
 
     def _objective(self, model: Model) -> tuple[Objective, Past]:
         stage, plain, method = self.stage, self._plain_objective(), self.stage.settings.lifelong.method

@@ -82,17 +82,20 @@ class LanguageModelling(Objective):
         """BERT adds a mean over pairs to a mean over masked tokens, and the step divides by the tokens."""
         if not self.next_sentence:
             return batch
-        tokens = jax.vmap(lambda rows: self.mask(rows).used.sum())(batch).sum()
+        tokens = jax.vmap(lambda rows: self.masked(rows).used.sum())(batch).sum()
         pairs = jax.vmap(lambda rows: self._opens(rows).sum())(batch).sum()
         return batch | {"pair_weight": jnp.full(batch["lengths"].shape, tokens / jnp.maximum(pairs, 1))}
 
-    def mask(self, batch: Batch) -> Masked:
-        tokens, vocabulary = batch["tokens"], self.vocabulary
+    def masked(self, batch: Batch) -> Masked:
+        """A pair's first token carries its label, which no `mask` may see."""
         if self.packed:
-            tokens = jnp.where(self._opens(batch), vocabulary.start, tokens)
-        keys = batch.get("mask_keys", batch["keys"])
+            batch = batch | {"tokens": jnp.where(self._opens(batch), self.vocabulary.start, batch["tokens"])}
+        return self.mask(batch)
+
+    def mask(self, batch: Batch) -> Masked:
+        keys, rates = batch.get("mask_keys", batch["keys"]), batch.get("rates")
         return mask_tokens(
-            tokens, batch["lengths"], keys, vocabulary, self.rate, batch.get("rates"), self.joints
+            batch["tokens"], batch["lengths"], keys, self.vocabulary, self.rate, rates, self.joints
         )
 
     def predict(self, model: Forward, batch: Batch) -> tuple[Predictions, Predictions | None]:
@@ -104,7 +107,7 @@ class LanguageModelling(Objective):
                 # Only with a prompt is a row's first token predicted, so it is not scored.
                 used &= tokens < self.vocabulary.size
             return Predictions(model(tokens, lengths, None, keys), jnp.roll(tokens, -1, axis=1), used), None
-        inputs, positions, targets, used = self.mask(batch)
+        inputs, positions, targets, used = self.masked(batch)
         examples = find_examples(inputs, lengths, self.vocabulary) if self.packed else None
         if not self.next_sentence:
             return Predictions(

@@ -84,7 +84,7 @@ class SweepFolder(Folder):
                 is_alike = all(points[name][key] == own[key] for key in own if key.startswith(_INPUTS))
                 others = different_inputs(before, inputs)
                 if others and is_alike and _matters(self.run(name), is_ours=name == names[0]):
-                    self._refuse(others)
+                    self._refuse([f"different {key}" for key in others])
             plan = {} if targets is None else {"planned": names, "targets": list(targets)}
             self._record(
                 settings=shared or _plain(runs[0]), points=points, inputs=known | {names[0]: inputs}, **plan

@@ -1,6 +1,6 @@
 """A run's folder: what it was started with, what has changed since, and how each start ended."""
 
-import math
+import operator
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
@@ -13,12 +13,15 @@ from data_pipeline.tokenizers import Tokenizer
 from robertax import pacing
 from robertax.errors import DIVERGED, Ending, describe
 from robertax.models.architecture import Architecture
+from robertax.objectives.trial import is_same_objective
 from robertax.parallel.hosts import host_count, is_leader, on_leader, require_agreement
 from robertax.recipes import DECLARED, Overrides, flatten, override
 from robertax.settings import Settings
 from robertax.training.best import BEST
 from robertax.training.folder import Folder
 from robertax.training.shelf import Shelf
+
+OBJECTIVE = "train.objective"  # The one input that may change on request.
 
 
 class RunFolder(Folder):
@@ -120,10 +123,11 @@ class RunFolder(Folder):
             return
         changed = self.changed(settings)
         others = different_inputs(self.inputs, inputs or {})
-        is_adjustable = not others and all(map(self._is_adjustable, changed))
-        if is_adjustable and (not changed or settings.resume.accept_changes):
+        is_adjustable = set(others) <= {OBJECTIVE} and all(map(self._is_adjustable, [*changed, *others]))
+        if is_adjustable and (not (changed or others) or settings.resume.accept_changes):
             return
-        listed = [f"{name}={before} (not {after})" for name, (before, after) in changed.items()] + others
+        listed = [f"{name}={before} (not {after})" for name, (before, after) in changed.items()]
+        listed += [f"different {name}" for name in others]
         cure = (
             "add resume.accept_changes=true to go on with the change"
             if is_adjustable
@@ -144,7 +148,7 @@ class RunFolder(Folder):
         require_agreement("their settings or data: give each the same recipe and files", lambda: described)
         with self.locked():
             self.require_same(settings, inputs, sources)
-            history = self._adjust(settings) if self.has_begun else {"changes": []}
+            history = self._adjust(settings, inputs) if self.has_begun else {"changes": []}
             self._record(**described, **history, **({"sources": sources} if sources else {}))
             yield
 
@@ -184,11 +188,13 @@ class RunFolder(Folder):
             "train.batch_size": counts_rows,
         }
         is_fixed = self.result or model.head != "language" or is_bound.get(name)
-        return DECLARED[name].metadata["adjustable"] and not is_fixed
+        return (name == OBJECTIVE or DECLARED[name].metadata["adjustable"]) and not is_fixed
 
-    def _adjust(self, settings: Settings) -> Json:
+    def _adjust(self, settings: Settings, inputs: Json) -> Json:
         """Rolls back if that is newly asked for. Returns the manifest's record of all changes."""
         changed, asked, before = self.changed(settings), settings.resume, self.settings.resume
+        if OBJECTIVE in different_inputs(self.inputs, inputs):
+            changed[OBJECTIVE] = (self.settings.train.objective, settings.train.objective)
         step, back, record = self.last_step(), asked.from_step, {}
         # The very same command rolls back only once, so that it can be repeated after a preemption.
         is_new = changed or (back, asked.skip_steps) != (before.from_step, before.skip_steps)
@@ -219,14 +225,11 @@ class RunFolder(Folder):
 
 
 def different_inputs(before: Json, after: Json) -> list[str]:
-    """A number among them was computed, perhaps on another kind of chip."""
-
-    def is_same(old: object, new: object) -> bool:
-        if isinstance(old, float) and isinstance(new, float):
-            return math.isclose(old, new, rel_tol=1e-4)
-        return old == new
-
-    return [f"different {name}" for name, value in after.items() if not is_same(before.get(name), value)]
+    return [
+        name
+        for name, value in after.items()
+        if not (is_same_objective if name == OBJECTIVE else operator.eq)(before.get(name), value)
+    ]
 
 
 def _culprit(before: Json | None, after: Json | None) -> str:

@@ -14,7 +14,8 @@ from data_pipeline.rows import RandomRows
 from data_pipeline.storage.paths import PathLike
 from robertax.models.architecture import Architecture
 from robertax.models.parameters import initial_params
-from robertax.objectives.own import training_objective
+from robertax.objectives.own import objective_class
+from robertax.objectives.trial import try_objective
 from robertax.parallel.hosts import gather
 from robertax.parallel.mesh import make_mesh
 from robertax.parallel.startup import on_every_host, start_devices
@@ -43,7 +44,8 @@ def bench(config: Recipe, *, tokenizer: PathLike | None = None, overrides: Overr
     architecture.require_room(vocabulary, settings.data.length)
     mesh = make_mesh(settings.mesh, [architecture], start_devices())
     model = model_for_mesh(architecture, settings, mesh)
-    objective = training_objective(vocabulary, architecture, settings)
+    try_objective(kind := objective_class(settings), vocabulary, architecture, settings)
+    objective = kind.for_training(vocabulary, architecture, settings)
     trainer = Trainer(model, objective, settings, mesh)
     most = _MOST_MICROBATCHES.get(trainer.chip.platform, 2)
     if trainer.microbatches > most and "train.batch_size" not in overrides:

@@ -9,7 +9,7 @@ from data_pipeline.documents import tfds
 from data_pipeline.documents.corpus import NEWEST_RULES, Corpus
 from data_pipeline.documents.files import matches
 from data_pipeline.errors import UserError
-from data_pipeline.folders import read_manifest
+from data_pipeline.folders import read_manifest, request_of
 from data_pipeline.prepare import prepare_store
 from data_pipeline.storage.paths import DRAFT, PathLike, as_path, in_bucket
 from data_pipeline.store import Store
@@ -96,8 +96,8 @@ class Data:
 
 
 def corpus_for(out: Path, text: Paths, text_field: str, documents: str | None) -> Corpus:
-    """Read by the rules that made `out`, so that a command which has finished still finds its result."""
-    request = read_manifest(out).get("request")
+    """Read by the rules that made `out`, so that a command which has begun still finds its work."""
+    request = request_of(out)
     return Corpus(as_names(text), text_field, documents, request.get("rules", 1) if request else NEWEST_RULES)
 
 

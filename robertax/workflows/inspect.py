@@ -186,7 +186,7 @@ def _describe_rows(
     if not model.is_causal:
         first_step = replace(settings, masking=replace(settings.masking, final_rate=None))
         masked = jax.device_get(
-            jax.jit(LanguageModelling.for_training(tokenizer, model, first_step).mask)(batch)
+            jax.jit(LanguageModelling.for_training(tokenizer, model, first_step).masked)(batch)
         )
         np.put_along_axis(is_target, masked.positions, masked.used, axis=1)
         inputs, is_text = masked.inputs, (tokens < vocabulary.size) & ~np.isin(tokens, vocabulary.special)

@@ -17,7 +17,8 @@ from robertax.continual.plot import draw
 from robertax.continual.prompts import domain_format
 from robertax.continual.stages import Stage, plan_stages
 from robertax.models.architecture import Architecture
-from robertax.objectives.own import objective_class, trial_loss
+from robertax.objectives.own import objective_class
+from robertax.objectives.trial import try_objective
 from robertax.parallel.hosts import on_leader
 from robertax.parallel.startup import on_every_host
 from robertax.recipes import Overrides, Recipe, load_settings, with_flags
@@ -76,7 +77,6 @@ def lifelong(
     if settings.train.objective and settings.lifelong.method == "distill":
         raise UserError("lifelong.method=distill is an objective itself, and takes no train.objective")
     require_wandb(settings)
-    objective_class(settings)
     old, new = name_domains(known, domain, valid)
     if old and settings.train.init is None:
         raise UserError("--known stands in for what a model already knows, so it needs --init")
@@ -94,6 +94,7 @@ def lifelong(
     start = starting_model(settings, run)
     settings = start.shaping(settings, overrides) if start else settings
     run.require_same(settings)
+    objective = objective_class(settings)
     shape = starting_architecture(settings, start, UNKNOWN_VOCABULARY)
     format = domain_format(shape, settings)
     shapes = [stage.growth.after for stage in plan_stages(settings, shape, UNKNOWN_VOCABULARY, *names)]
@@ -106,7 +107,7 @@ def lifelong(
     inputs = {
         "--tokenizer": encoder.fingerprint,
         "--init": start.fingerprint if start else None,
-        "train.objective": trial_loss(encoder, architecture, settings),
+        "train.objective": try_objective(objective, encoder, architecture, settings),
     }
     run.require_same(settings, inputs)
     for stage in stages:
@@ -142,7 +143,7 @@ def lifelong(
         for stage in stages:
             if stage.domain not in finished:
                 is_last = stage is stages[-1]
-                StageRunner(run, stage, previous, encoder, mesh).run(rows[stage.domain], is_last)
+                StageRunner(run, stage, previous, encoder, objective, mesh).run(rows[stage.domain], is_last)
                 if not is_last:
                     on_leader(lambda: _report(run))
             previous = run.stage(stage.number, stage.domain)

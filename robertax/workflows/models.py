@@ -230,7 +230,12 @@ def _card_settings(settings: Settings, *also: str) -> Json:
         "optimizer.scaling": optimizer.scaling == "off",
         "optimizer.warmup": optimizer.warmup_steps is not None or optimizer.warmup_tokens is not None,
     }
-    return {
+    own = (
+        {"objective": "custom, so it may ignore masking.*"}
+        if settings.train.objective and not settings.task.name
+        else {}
+    )
+    return own | {
         name: value
         for name, value in values.items()
         if name.startswith(shown) and value is not None and not is_idle.get(name)

@@ -15,7 +15,8 @@ from robertax.continual.baselines import STRENGTHS, Distilling
 from robertax.continual.prompts import domain_format
 from robertax.continual.stages import plan_stages
 from robertax.models.architecture import Architecture
-from robertax.objectives.own import training_objective
+from robertax.objectives.own import objective_class
+from robertax.objectives.trial import try_objective
 from robertax.parallel.chips import ASSUMED_MFU
 from robertax.parallel.mesh import AnyMesh, make_mesh, mesh_shape
 from robertax.parallel.targets import Target
@@ -120,7 +121,8 @@ def phases_of(settings: Settings, vocabulary: Vocabulary, stages: int | None = N
 def trainer_for(phase: Phase, vocabulary: Vocabulary, mesh: AnyMesh) -> Trainer:
     settings = phase.settings
     model = model_for_mesh(phase.model, settings, mesh)
-    objective = training_objective(vocabulary, phase.model, settings)
+    try_objective(kind := objective_class(settings), vocabulary, phase.model, settings)
+    objective = kind.for_training(vocabulary, phase.model, settings)
     if not phase.has_past:
         return Trainer(model, objective, settings, mesh)
     former = StateLayout(phase.model, settings.optimizer, mesh).abstract["params"]

@@ -17,7 +17,8 @@ from robertax.continual.prompts import rows_for
 from robertax.models.architecture import Architecture
 from robertax.models.model import Model
 from robertax.models.parameters import initial_params
-from robertax.objectives.own import objective_class, training_objective, trial_loss
+from robertax.objectives.own import objective_class
+from robertax.objectives.trial import try_objective
 from robertax.optim.optimizer import State
 from robertax.recipes import Overrides, as_names, override, with_flags
 from robertax.settings import Settings
@@ -74,7 +75,6 @@ class Pretraining:
         if not run.result:
             run.require_writable()
         require_wandb(settings)
-        objective_class(settings)
         settings = run.with_own_rules(settings, overrides)
         self._training = Data(settings.data.train, settings.data, weighted=True)
         self._validation = Data(settings.data.valid, settings.data)
@@ -86,21 +86,24 @@ class Pretraining:
         elif settings.train.domain:
             raise UserError("--domain names a prompt of the --init model, so it needs --init")
         run.require_same(settings)
+        self._objective = objective_class(settings)
         self.mesh = checked_mesh(settings, [starting_architecture(settings, start, UNKNOWN_VOCABULARY)])
         self._run, self._settings, self._start = run, settings, start
 
-    def flops_per_token(self) -> float:
-        """At its full length."""
+    def rehearse(self) -> float:
+        """Tries the objective without the text, and returns the FLOPs of a token at the full length."""
         settings, start = self._settings, self._start
         known = known_tokenizer(settings, self._run, start, self._training)
         vocabulary = known.vocabulary if known else Vocabulary(settings.new_vocabulary_size)
         model = starting_architecture(settings, start, vocabulary)
+        try_objective(self._objective, vocabulary, model, settings)
         return model.training_flops(settings.data.length, settings.masking.highest_rate)
 
     @cached_property
     def inputs(self) -> Json:
         """Fingerprints."""
-        objective = trial_loss(self._tokenizer, self._architecture, self._settings)  # It may fail at once.
+        # First, as it may fail at once.
+        objective = try_objective(self._objective, self._tokenizer, self._architecture, self._settings)
         training, validation = ([store.fingerprint for store in stores] for stores in self._stores)
         return {
             "--data": training,
@@ -181,7 +184,7 @@ class Pretraining:
     def _trainer(self, settings: Settings, trainers: Trainers) -> Trainer:
         if (key := without_schedule(settings)) not in trainers:
             model = model_for_mesh(self._architecture, settings, self.mesh)
-            objective = training_objective(self._tokenizer, self._architecture, settings)
+            objective = self._objective.for_training(self._tokenizer, self._architecture, settings)
             trainers[key] = Trainer(model, objective, settings, self.mesh)
         trainers[key].settings = settings
         return trainers[key]

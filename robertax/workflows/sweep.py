@@ -120,7 +120,7 @@ def _state_cost(folder: SweepFolder, jobs: Sequence[_Job]) -> tuple[Json, dict[S
     flops, seconds, groups = dict[Settings, float](), 0.0, _missing(folder, jobs)
     for group in groups:
         first = _pretraining(folder, folder.run(group[0].name), group[0])
-        each, peak = first.flops_per_token(), chip_of(first.mesh).peak_flops
+        each, peak = first.rehearse(), chip_of(first.mesh).peak_flops
         flops |= {job.settings: each * job.tokens for job in group}
         work = sum(flops[job.settings] for job in group)
         seconds += work / (ASSUMED_MFU * peak * first.mesh.size) if peak else 0

@@ -142,7 +142,7 @@ def test_the_loss_and_gradients_of_packed_pairs_are_those_of_bert_for_pretrainin
     theirs, report = transformers.AutoModelForPreTraining.from_pretrained(tmp_path, output_loading_info=True)
     assert not any(report.values())
 
-    masked, targets = jax.device_get(trainer.objective.mask(batch)), np.full((16, 48), -100)
+    masked, targets = jax.device_get(trainer.objective.masked(batch)), np.full((16, 48), -100)
     np.put_along_axis(targets, masked.positions, np.where(masked.used, masked.targets, -100), 1)
     inputs, types, real, labels = np.zeros((4, len(spans), 48), int)
     labels -= 100

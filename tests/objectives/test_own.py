@@ -1,11 +1,14 @@
+import shutil
 import textwrap
 
 import jax.numpy as jnp
 import pytest
 
 import robertax
+from robertax.continual.learning import StageRunner
 from robertax.objectives import LanguageModelling, Sums
-from tests.builders import SMALL, SWEPT, read_metrics, snapshot
+from robertax.objectives.trial import is_same_objective
+from tests.builders import SMALL, SWEPT, VOCABULARY, pair_batch, read_metrics, snapshot
 
 SCALED = """\
 from robertax.objectives import LanguageModelling, Sums
@@ -16,6 +19,10 @@ class Mine(LanguageModelling):
         loss, weight = tokens.losses()
 {}
 """
+# One token of five hundred, which the trial's rows need not have among their targets.
+WEIGHING = (
+    "return Sums(loss + {} * (tokens.logits[:, 7] * (tokens.targets.ravel() == 7)).sum(), weight, {{}})"
+)
 
 
 class Doubled(LanguageModelling):
@@ -27,6 +34,10 @@ class Doubled(LanguageModelling):
 class Peeking(LanguageModelling):
     def mask(self, batch):
         return super().mask(batch)._replace(inputs=batch["tokens"])
+
+
+class Rated(LanguageModelling):
+    rate = 0.4
 
 
 def in_file(path, body="return Sums(2 * loss, weight, {})"):
@@ -52,15 +63,39 @@ def test_its_masks_are_for_training_alone(pretrain, tmp_path):
     assert read_metrics(tmp_path)[-1]["loss"] < result["loss"] - 2
 
 
-def test_a_run_resumes_with_code_that_has_moved_but_not_with_another_loss(pretrain, stop_at, tmp_path):
-    stop_at(5, lambda: pretrain(tmp_path / "run", {"train.objective": Doubled}))
-    before = snapshot(tmp_path / "run")
-    for other in ({}, in_file(tmp_path / "edited.py", "return Sums(2.001 * loss, weight, {})")):
-        with pytest.raises(robertax.UserError, match=r"different train\.objective"):
-            pretrain(tmp_path / "run", other)
-    assert snapshot(tmp_path / "run") == before
-    resumed = pretrain(tmp_path / "run", in_file(tmp_path / "moved.py"))
-    assert resumed == pytest.approx(pretrain(tmp_path / "whole", {"train.objective": Doubled}), rel=1e-5)
+def test_its_masks_never_see_whether_a_pair_is_random():
+    batch, spans = pair_batch(6, 48)
+    objective = Peeking(VOCABULARY, False, packed=True, next_sentence=True)
+    assert any(is_random for *_, is_random in spans)
+    assert VOCABULARY.mask not in objective.masked(batch).inputs.ravel()
+
+
+def test_a_run_resumes_with_code_that_has_moved_but_not_with_code_that_differs(pretrain, stop_at, tmp_path):
+    run, moved = tmp_path / "run", in_file(tmp_path / "moved.py", WEIGHING.format(1))
+    stop_at(5, lambda: pretrain(run, in_file(tmp_path / "mine.py", "# Mine.\n" + WEIGHING.format(1))))
+    before = snapshot(run)
+    for other in ({}, in_file(tmp_path / "mine.py", WEIGHING.format(10))):
+        with pytest.raises(robertax.UserError, match=r"different train\.objective.*resume\.accept_changes"):
+            pretrain(run, other)
+    assert snapshot(run) == before
+    changed = shutil.copytree(run, tmp_path / "changed")
+    assert pretrain(run, moved) == pytest.approx(pretrain(tmp_path / "whole", moved), rel=1e-5)
+    pretrain(changed, {"resume.accept_changes": True})
+    assert [(x["step"], x["setting"]) for x in robertax.inspect(changed)["changes"]] == [
+        (5, "train.objective")
+    ]
+
+
+def test_after_an_upgrade_the_losses_are_compared():
+    before, after = ({"loss": 7.0, "program": name, "usual_program": name} for name in ("old", "new"))
+    assert is_same_objective(before, after) and not is_same_objective(before, after | {"loss": 7.01})
+
+
+def test_it_may_import_its_neighbour_and_have_no_weight_on_random_rows(tmp_path):
+    (tmp_path / "beside_mine.py").write_text("SHARE = 0")
+    own = in_file(tmp_path / "mine.py", "return Sums(SHARE * loss, SHARE * batch['rates'].sum(), {})")
+    (tmp_path / "mine.py").write_text("from beside_mine import SHARE\n" + (tmp_path / "mine.py").read_text())
+    assert robertax.plan("tiny", target="v5e-8", overrides=own | {"masking.final_rate": 0.1})["fits"]
 
 
 def test_opening_a_run_never_runs_the_code_that_it_names(pretrain, valid, tmp_path):
@@ -77,6 +112,10 @@ def test_a_sweep_compares_objectives_and_refuses_an_edited_one(corpus, tokenizer
         options = {"tokenizer": tokenizer_folder, "overrides": SWEPT | {"train.tokens": 2048}}
         return robertax.sweep("tiny", data=corpus, grid=grid, out=tmp_path / "sweep", **options)
 
+    in_file(tmp_path / "mine.py", "return los")
+    with pytest.raises(robertax.UserError, match="NameError"):
+        sweep(0)
+    assert not (tmp_path / "sweep").exists()
     in_file(tmp_path / "mine.py", "return Sums(-loss, weight, {})")
     usual, reversed = (run["loss"] for run in sweep(0)["runs"])
     assert usual < reversed
@@ -85,12 +124,19 @@ def test_a_sweep_compares_objectives_and_refuses_an_edited_one(corpus, tokenizer
         sweep(0, 1)
 
 
-def test_each_stage_of_a_lifelong_run_has_it(lifelong, tmp_path):
-    lifelong(tmp_path, "ab", {"train.objective": Doubled, "train.steps": 2})
-    last = read_metrics(tmp_path / "stages/2-b")[-1]
+def test_each_stage_of_a_lifelong_run_has_it_as_it_was_at_the_start(lifelong, tmp_path, monkeypatch):
+    own, run = (
+        in_file(tmp_path / "mine.py", "return Sums(2 * loss, weight, {'usual': (loss, weight)})"),
+        StageRunner.run,
+    )
+    monkeypatch.setattr(
+        StageRunner, "run", lambda *inputs: [run(*inputs), in_file(tmp_path / "mine.py", "pass")]
+    )
+    lifelong(tmp_path / "run", "ab", own | {"train.steps": 2})
+    last = read_metrics(tmp_path / "run/stages/2-b")[-1]
     assert last["loss"] == pytest.approx(2 * last["usual"])
     with pytest.raises(robertax.UserError, match=r"different train\.objective"):
-        lifelong(tmp_path, "abc", {"train.steps": 2})
+        lifelong(tmp_path / "run", "abc", {"train.steps": 2})
 
 
 @pytest.mark.parametrize(
@@ -100,6 +146,8 @@ def test_each_stage_of_a_lifelong_run_has_it(lifelong, tmp_path):
         ("return (", "mine.py.*SyntaxError"),
         ("return loss / weight", "returns Sums"),
         ("return Sums(tokens.logits, weight, {})", "a single number"),
+        ("return Sums(loss, weight, {'bare': loss})", "sum, count"),
+        ("return Sums(loss, weight, {'noise': (loss, weight)})", "its own noise"),
         ("return Sums(-tokens.logits.mean(), weight, {})", "beyond the vocabulary"),
     ],
 )
@@ -117,9 +165,11 @@ def test_a_mistake_in_it_is_named_before_anything_is_written(pretrain, tmp_path,
         ("json:JSONDecoder", "a subclass of"),
         ("nowhere:Mine", "No module named"),
         (type("Local", (LanguageModelling,), {}), "at the top level"),
+        (Rated, "its own rate"),
+        (Peeking, "gpt2 masks nothing"),
         (jnp.sum, "must be FILE.py:CLASS"),
     ],
 )
 def test_a_name_that_leads_to_no_objective_is_refused(name, message):
     with pytest.raises(robertax.UserError, match=message):
-        robertax.bench("tiny", overrides=SMALL | {"train.objective": name})
+        robertax.bench("tiny", overrides=SMALL | {"train.objective": name, "model.family": "gpt2"})
