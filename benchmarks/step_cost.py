@@ -56,6 +56,8 @@ def imagine_h100(with_own_kernels):
     for name, answer in answers.items():
         mock.patch(name, return_value=answer).start()
     jax.devices()  # Finds the plugin. jax.experimental.topologies would ask it for a real card.
+    if "cuda" not in xla_bridge._topology_factories:
+        raise SystemExit('--h100 needs no card, but it does need pip install "jax[cuda12]"')
     return xla_bridge._topology_factories["cuda"](
         "", target_config=H100, topology="1x1x1"
     )._make_compile_only_devices()

@@ -124,7 +124,10 @@ _COMMANDS = {
         "Tokenize text into a token store",
         "text --tokenizer [--text-field] [--documents] [--workers] --out",
     ),
-    "inspect": ("Show what a store holds, and rows as the model sees them", "folder [--rows]"),
+    "inspect": (
+        "Show what a store holds or how far a run is, and rows as the model sees them",
+        "folder [--rows]",
+    ),
     "pretrain": (
         "Pretrain a model, or resume a run",
         "config [--data] [--valid] [--tokenizer] [--init] [--domain] [--text-field] --out",

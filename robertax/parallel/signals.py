@@ -1,7 +1,9 @@
 """SIGTERM stops a command at once, unless the loop has steps to save first."""
 
+import os
 import signal
 import socket
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -17,12 +19,25 @@ def terminating() -> Iterator[None]:
         _is_heard.set()
         raise Terminated
 
+    def repeat_if_lost(fault: "sys.UnraisableHookArgs") -> None:
+        """Python discards what a handler raises in a finalizer, or in JAX's hook on garbage collection."""
+        if not isinstance(fault.exc_value, Terminated):
+            return report(fault)
+        _is_heard.clear()
+        return threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGTERM)).start()
+
     _is_heard.clear()
+    report = sys.unraisablehook
+    if _can_handle():
+        sys.unraisablehook = repeat_if_lost
     try:
         with _handling({signal.SIGTERM: stop}):
             yield
     except Terminated as notice:
         raise Interrupted(str(notice)) from None
+    finally:
+        if _can_handle():
+            sys.unraisablehook = report
 
 
 @contextmanager
