@@ -11,7 +11,7 @@ from tests.builders import read_metrics
 
 def test_without_the_extra_it_is_asked_for(pretrain, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "wandb", None)
-    with pytest.raises(robertax.UserError, match=r"needs an extra"):
+    with pytest.raises(robertax.UserError, match=r"needs its client"):
         pretrain(tmp_path, {"log.wandb": "project"})
 
 
