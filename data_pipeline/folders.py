@@ -37,7 +37,7 @@ FORMAT_VERSIONS = {"run": 7, "lifelong": 6} | dict.fromkeys(
 # A draft that holds this file, with the same `request` in it, is one to go on from.
 PROGRESS = f"{SCRATCH}progress"
 
-Json = dict[str, Any]
+type Json = dict[str, Any]
 
 
 def fingerprint(value: Any) -> str:

@@ -17,7 +17,7 @@ _STATIC = _SHUFFLE + _FEISTEL_ROUNDS
 _SHARE_BITS = 30
 
 
-Picked = np.ndarray | slice  # Some places in a batch.
+type Picked = np.ndarray | slice  # Some places in a batch.
 ALL = slice(None)
 
 
@@ -30,7 +30,7 @@ class HostBatch(TypedDict):
 
 
 # The batch that follows a number of steps, or some places in it.
-Batches = Callable[[int, Picked], HostBatch]
+type Batches = Callable[[int, Picked], HostBatch]
 # A source of rows, the places in a batch that it fills, and their numbers in its own endless run of epochs.
 _Part = tuple[Rows, np.ndarray, np.ndarray]
 

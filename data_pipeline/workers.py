@@ -7,9 +7,8 @@ import os
 import pickle
 import subprocess
 import sys
-from collections import deque
 from collections.abc import Callable, Generator, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from itertools import chain, islice
 from queue import SimpleQueue
@@ -21,11 +20,10 @@ _TOO_FEW_JOBS = 3
 
 
 def default_workers() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(cores or 1, MOST_WORKERS)
+    return min(os.process_cpu_count() or 1, MOST_WORKERS)
 
 
-def parallel_map(function: Callable, jobs: Iterable, workers: int) -> Generator[Any, None, None]:
+def parallel_map(function: Callable, jobs: Iterable, workers: int) -> Generator[Any]:
     jobs = iter(jobs)
     first = list(islice(jobs, max(workers, _TOO_FEW_JOBS)))
     if workers == 1 or len(first) < _TOO_FEW_JOBS:
@@ -41,7 +39,7 @@ def parallel_map(function: Callable, jobs: Iterable, workers: int) -> Generator[
             worker.stdin.write(greeting + pickle.dumps(job))
             worker.stdin.flush()
             return pickle.load(worker.stdout)
-        except (EOFError, BrokenPipeError, pickle.UnpicklingError):
+        except EOFError, BrokenPipeError, pickle.UnpicklingError:
             raise OSError(
                 f"a worker died with status {worker.wait()}, perhaps for lack of memory: try fewer --workers"
             ) from None
@@ -62,13 +60,7 @@ def parallel_map(function: Callable, jobs: Iterable, workers: int) -> Generator[
             )
             stack.callback(_stop, worker)
             idle.put((worker, pickled))
-        waiting: deque[Future] = deque()
-        for job in chain(first, jobs):
-            waiting.append(threads.submit(ask, job))
-            if len(waiting) > 2 * workers:
-                yield waiting.popleft().result()
-        while waiting:
-            yield waiting.popleft().result()
+        yield from threads.map(ask, chain(first, jobs), buffersize=2 * workers)
 
 
 def _stop(worker: subprocess.Popen) -> None:

@@ -4,7 +4,7 @@ from data_pipeline.errors import Unavailable, UserError
 
 CRASHED, BAD_INPUT, DIVERGED, UNAVAILABLE, RESUME_ME, ABORTED = 1, 2, 3, 69, 75, 130
 # An exit code and one line.
-Ending = tuple[int, str]
+type Ending = tuple[int, str]
 
 
 class Interrupted(Exception):

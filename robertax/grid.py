@@ -13,8 +13,8 @@ from data_pipeline.folders import Json
 from robertax.recipes import Overrides, as_names, checked
 
 MAX_RUNS = 1000
-Grid = Mapping[str, Any] | Sequence[str] | str
-Axes = dict[str, list[Any]]
+type Grid = Mapping[str, Any] | Sequence[str] | str
+type Axes = dict[str, list[Any]]
 
 
 def read_grid(grid: Grid | None, overrides: Overrides) -> Axes:

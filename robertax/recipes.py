@@ -10,7 +10,7 @@ import sys
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from importlib import import_module
-from typing import Any, Literal, TypeAlias, get_args, get_origin
+from typing import Any, Literal, get_args, get_origin
 
 from ml_collections import ConfigDict
 
@@ -21,8 +21,8 @@ from robertax import pacing
 from robertax.settings import Settings
 from robertax.user_code import run_file, user_code
 
-Recipe: TypeAlias = PathLike | ConfigDict
-Overrides = Mapping[str, Any]
+type Recipe = PathLike | ConfigDict
+type Overrides = Mapping[str, Any]
 
 # Ways to say one thing. The later ones win where they are set.
 _ALTERNATIVES = (

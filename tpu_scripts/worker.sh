@@ -11,7 +11,7 @@ esac
 
 UV_VERSION=0.14.0
 # The images have Ubuntu 22.04's Python 3.10, which is too old. uv fetches this one.
-PYTHON_VERSION=3.12
+PYTHON_VERSION=3.14
 mkdir -p ~/.robertax
 cd ~/.robertax
 export VIRTUAL_ENV=$PWD/venv PATH=$PWD/venv/bin:$PATH

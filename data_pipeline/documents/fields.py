@@ -10,7 +10,7 @@ from data_pipeline.documents.records import Fields
 from data_pipeline.documents.source import Source, opened
 from data_pipeline.errors import UserError
 
-BareRows = list[tuple[str, list[str]]]
+type BareRows = list[tuple[str, list[str]]]
 _QUOTED = re.compile(r'"(?:[^"]|"")*+"')
 
 

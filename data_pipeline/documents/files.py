@@ -5,9 +5,9 @@ import glob
 import gzip
 import lzma
 import re
-import sys
 import zlib
 from collections.abc import Iterator
+from compression import zstd
 from pathlib import Path
 from typing import IO, Any
 
@@ -16,11 +16,6 @@ from data_pipeline.documents import tfds
 from data_pipeline.errors import UserError
 from data_pipeline.folders import MANIFEST, read_manifest
 from data_pipeline.storage.paths import PathLike, as_path, in_bucket
-
-if sys.version_info >= (3, 14):
-    from compression import zstd
-else:
-    from backports import zstd
 
 # The largest window, as in archives that were made with `zstd --long`.
 _ZSTD_OPTIONS: dict[int, int] = {zstd.DecompressionParameter.window_log_max: 31}

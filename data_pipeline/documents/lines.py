@@ -17,7 +17,7 @@ MAX_LINE_CHARACTERS = 250_000_000
 _HEAD_CHARACTERS = 4_000_000
 
 # A long line stays UTF-8, without the white space at its end.
-Lines = Iterator[tuple[int, str | bytearray]]
+type Lines = Iterator[tuple[int, str | bytearray]]
 
 
 def numbered_lines(path: Path, stream: IO[bytes]) -> Lines:

@@ -14,10 +14,10 @@ class Skipped(NamedTuple):
 
 EMPTY = Skipped("empty")
 # A very long text comes in parts, because one emoji makes a Python string four times the size of its text.
-Text = str | Iterator[str]
-Records = Iterator[Text | Skipped]
+type Text = str | Iterator[str]
+type Records = Iterator[Text | Skipped]
 # Each record's place in its file, and its fields by name.
-Fields = Iterator[tuple[str, dict[str, Any]]]
+type Fields = Iterator[tuple[str, dict[str, Any]]]
 
 
 def folded(name: str) -> str:

@@ -32,7 +32,7 @@ class PatientFileSystem(GCSFileSystem):
                 while True:
                     try:
                         return await super()._call(method, path, *args, **options)
-                    except (FileNotFoundError, FileExistsError):
+                    except FileNotFoundError, FileExistsError:
                         raise
                     except Exception as error:  # Of any of five libraries.
                         last = " ".join(str(error).split())

@@ -13,7 +13,7 @@ from gcsfs.retry import GenerationMismatchError
 from data_pipeline.errors import Unavailable, UserError, timeout
 
 _LONGEST_SECONDS, _RENEWALS = 60, 6
-_held: list["Lease"] = []
+_held: list[Lease] = []
 
 
 class Lease:
@@ -63,7 +63,7 @@ class Lease:
             self._generation, self._renewed = int(written["generation"]), began
         except FileNotFoundError:
             raise UserError(f"{self._file.parent}: there is no such bucket") from None
-        except (FileExistsError, GenerationMismatchError):
+        except FileExistsError, GenerationMismatchError:
             record, generation, _ = read_lease(self._file)
             # A request that worked, but whose answer was lost, collides with its own retry.
             return record == self._record and self._write(generation)

@@ -12,7 +12,7 @@ SCRATCH = ".robertax-"
 # A folder that holds this is being filled or emptied.
 DRAFT = f"{SCRATCH}unfinished"
 
-PathLike = str | os.PathLike[str]
+type PathLike = str | os.PathLike[str]
 
 
 def in_bucket(name: PathLike) -> bool:

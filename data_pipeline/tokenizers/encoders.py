@@ -26,7 +26,7 @@ _BETWEEN_WORDS = re.compile(f"(?= {_PLAIN.pattern})(?<={_PLAIN.pattern})")
 _REMEMBERED_BYTES, _BYTES_A_WORD, _WORDS_AT_ONCE = 2**26, 120, 4096
 
 # Passages, each as its sentences. A passage is encoded whole, so where it is cut changes no id.
-Passages = list[list[str]]
+type Passages = list[list[str]]
 
 
 class LibraryEncoder:
@@ -120,7 +120,7 @@ class TiktokenEncoder:
         return self._ids[ranks], self._sizes[ranks].cumsum().searchsorted(cuts) + 1
 
 
-Encoder = LibraryEncoder | TiktokenEncoder
+type Encoder = LibraryEncoder | TiktokenEncoder
 
 
 def corpus_encoder(tokenizer: Tokenizer) -> Encoder:

@@ -69,7 +69,7 @@ class Tokenizer:
         )
 
     @classmethod
-    def load(cls, path: Path) -> "Tokenizer":
+    def load(cls, path: Path) -> Tokenizer:
         is_folder = path.is_dir()
         folder = on_disk(path if is_folder else path.parent, [*TOKENIZER_FILES, path.name])
         config_file = folder / "tokenizer_config.json"

@@ -23,7 +23,7 @@ LARGEST_VOCABULARY = 2**22
 SENTENCEPIECE_CHARACTERS = 10**8
 
 # Each call goes through the same sentences again, or through a share of them.
-Sample = Callable[..., Iterator[str]]
+type Sample = Callable[..., Iterator[str]]
 
 
 def train_byte_bpe(sample: Sample, size: int, folder: Path) -> Json:

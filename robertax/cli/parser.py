@@ -176,6 +176,7 @@ def parse(words: list[str]) -> dict[str, Any]:
     parser = _Parser(
         prog="robertax",
         description="Pretrain and fine-tune BERT, RoBERTa and GPT-2 in JAX, and keep them learning.",
+        suggest_on_error=True,
     )
     parser.add_argument("--version", action="version", version=f"%(prog)s {robertax.__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)

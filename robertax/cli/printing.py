@@ -174,7 +174,7 @@ def _stage_table(start: dict[str, Any] | None, stages: list[dict[str, Any]]) -> 
 
 def _aligned(rows: list[list[str]]) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["  ".join(map(str.rjust, row, widths)).rstrip() for row in rows]
+    return ["  ".join(map(str.rjust, row, widths, strict=True)).rstrip() for row in rows]
 
 
 def _rows(rows: list[dict[str, Any]]) -> list[str]:

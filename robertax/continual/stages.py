@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import TypeVar
 
 import numpy as np
 
@@ -13,8 +12,6 @@ from robertax.growth import Growth, plan_growth
 from robertax.models.architecture import Architecture
 from robertax.recipes import override
 from robertax.settings import Settings
-
-Entry = TypeVar("Entry")
 
 
 @dataclass(frozen=True)
@@ -93,7 +90,7 @@ def plan_stages(
     return stages
 
 
-def _entry(entries: Sequence[Entry], place: int) -> Entry:
+def _entry[Entry](entries: Sequence[Entry], place: int) -> Entry:
     return entries[min(place, len(entries) - 1)]
 
 

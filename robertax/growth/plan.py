@@ -44,7 +44,7 @@ class Growth:
         heads = self._choose(before.heads, after.heads, _HEADS, None if self.exact else layer)
         return (heads[:, None] * before.head_size + np.arange(before.head_size)).ravel()
 
-    def with_prompt(self, domain: str, vocabulary: Vocabulary) -> "Growth":
+    def with_prompt(self, domain: str, vocabulary: Vocabulary) -> Growth:
         """Also add a domain's prompt. It starts as the one before it, or else as the start token."""
         if domain in self.after.prompts:
             return self

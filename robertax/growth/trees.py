@@ -17,7 +17,7 @@ from robertax.models.parameters import Params, Record, in_layer, layer_of
 from robertax.parallel.sharding import parameter_spec
 from robertax.parallel.transfer import place
 
-Sources = tuple[np.ndarray | jax.Array | None, ...]  # For each axis.
+type Sources = tuple[np.ndarray | jax.Array | None, ...]  # For each axis.
 
 
 def grow_params(params: Params, growth: Growth, mesh: Mesh | None = None) -> Params:

@@ -22,7 +22,7 @@ class HubFamily:
     # For each task head, the ending of its class's name, and what it calls the head's modules.
     heads: dict[str, tuple[str, dict[str, str]]] = field(default_factory=dict)
 
-    def with_head(self, head: str) -> "HubFamily":
+    def with_head(self, head: str) -> HubFamily:
         if head == "language":
             return self
         ending, names = self.heads[head]

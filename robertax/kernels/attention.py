@@ -12,7 +12,9 @@ from robertax.kernels.random_bits import bits_at, drop
 # (query, key, value: [rows, length, heads, head size], extent, dropout rate, row keys, stream, causal) -> the
 # same shape. The extent is each row's length, [rows], or the number of each token's example, [rows, length].
 # A token sees its own row or example, and no padding. Outputs at padding are arbitrary.
-Attend = Callable[[jax.Array, jax.Array, jax.Array, jax.Array, float, jax.Array | None, int, bool], jax.Array]
+type Attend = Callable[
+    [jax.Array, jax.Array, jax.Array, jax.Array, float, jax.Array | None, int, bool], jax.Array
+]
 # Splash takes rows in whole blocks.
 TPU_BLOCK = 128
 

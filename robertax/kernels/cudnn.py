@@ -55,9 +55,9 @@ def find_packing_fault(
             COMPILER_OPTIONS,
         )
 
-    if not all(map(is_close, run(attend, None), run(xla_attention, None))):
+    if not all(map(is_close, run(attend, None), run(xla_attention, None), strict=True)):
         return "it does not keep packed examples apart"
-    if rate and not np.isfinite(run(attend, jnp.zeros((2, 2), jnp.uint32))).all():
+    if rate and not np.isfinite(np.stack(run(attend, jnp.zeros((2, 2), jnp.uint32)))).all():
         return "its dropout is not finite on packed rows"
     return None
 

@@ -10,10 +10,10 @@ from robertax.kernels.fusion import stored
 
 # Gradients span a wider range, and get a bit more of exponent.
 _VALUES, _GRADIENTS = jnp.float8_e4m3fn, jnp.float8_e5m2
-Scaled = tuple[jax.Array, jax.Array]
+type Scaled = tuple[jax.Array, jax.Array]
 
 
-def _quantized(x: jax.Array, dtype: type) -> tuple[Scaled, Scaled]:
+def _quantized(x: jax.Array, dtype: jax.typing.DTypeLike) -> tuple[Scaled, Scaled]:
     """`x` and its transpose, with their scale: Hopper sums only along the last axis of both factors."""
     least = jnp.maximum(jnp.abs(x).max().astype(jnp.float32), 1e-30) / float(jnp.finfo(dtype).max)
     # The next power of two, which bfloat16 holds exactly.

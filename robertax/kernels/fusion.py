@@ -1,13 +1,9 @@
 """Steers XLA's fusion on a GPU. `benchmarks/step_cost.py --h100` shows the effect, without one."""
 
-from typing import TypeVar
-
 import jax
 
-Tree = TypeVar("Tree")
 
-
-def stored(tree: Tree) -> Tree:
+def stored[Tree](tree: Tree) -> Tree:
     """On a GPU, these arrays are written as they are, and what follows starts afresh from them.
 
     Otherwise XLA skips their rounding, or shares a step between two passes, and writes that in float32.

@@ -30,8 +30,7 @@ def _layout(columns: int) -> Any:
 
 
 def _load(ref: Any, layout: Any) -> jax.Array:
-    whole = [()] if jax.__version_info__ < (0, 11) else []  # An index, which later versions do without.
-    return plgpu.load(ref, *whole, layout=layout, optimized=False)
+    return plgpu.load(ref, layout=layout, optimized=False)
 
 
 def _over_tokens(

@@ -38,7 +38,7 @@ class Branch:
     def added_to(self, x: jax.Array) -> jax.Array:
         return (x + self.dropout(self.product + self.bias)).astype(x.dtype)
 
-    def gradient(self, product: jax.Array, bias: jax.Array) -> "Branch":
+    def gradient(self, product: jax.Array, bias: jax.Array) -> Branch:
         return replace(self, product=product, bias=bias, keys=None)
 
 

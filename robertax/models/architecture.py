@@ -42,7 +42,7 @@ class Architecture:
             raise UserError(f"model.heads={self.heads} must divide model.width={self.width}")
 
     @classmethod
-    def from_settings(cls, settings: Settings, vocabulary: Vocabulary) -> "Architecture":
+    def from_settings(cls, settings: Settings, vocabulary: Vocabulary) -> Architecture:
         model = settings.model
         return cls(
             vocab_size=model.vocab_size or vocabulary.size,
@@ -103,12 +103,12 @@ class Architecture:
         start, end = ((), ()) if self.is_causal else ((vocabulary.start,), (vocabulary.end,))
         return Frame((*start, *prompt), end * self.separators, end, vocabulary.pad)
 
-    def after_ramp(self, left: float = 0.0) -> "Architecture":
+    def after_ramp(self, left: float = 0.0) -> Architecture:
         """The model when only the share `left` of its ramp is still to go."""
         weights = tuple(1 + left * (weight - 1) for weight in self.norm_weights)
         return replace(self, norm_weights=weights if left else ())
 
-    def with_prompt(self, domain: str, vocabulary: Vocabulary) -> "Architecture":
+    def with_prompt(self, domain: str, vocabulary: Vocabulary) -> Architecture:
         prompts = (*self.prompts, domain)
         return replace(self, prompts=prompts, vocab_size=max(self.vocab_size, vocabulary.size + len(prompts)))
 

@@ -10,10 +10,10 @@ from flax import nnx
 
 INIT_SCALE = 0.02
 
-Kind = Literal["matrix", "table", "bias", "scale"]
+type Kind = Literal["matrix", "table", "bias", "scale"]
 # What a layer's copy must change to do nothing: the last product of each residual branch and, in a
 # post-LN layer, the norm between the branches and the one after them.
-Role = Literal["branch end", "inner norm", "outer norm"]
+type Role = Literal["branch end", "inner norm", "outer norm"]
 
 
 @dataclass(frozen=True)
@@ -31,10 +31,10 @@ class Record:
         return 1.0 if self.kind == "scale" else 0.0
 
 
-Records = dict[str, Record]
+type Records = dict[str, Record]
 # Flat, by dotted name: "layers.0.query.weight".
-Params = dict[str, Any]
-Axis = tuple[str, int]
+type Params = dict[str, Any]
+type Axis = tuple[str, int]
 
 
 def parameter(kind: Kind, *axes: Axis, **details: Any) -> Any:

@@ -172,4 +172,4 @@ class Transformer(nnx.Module):
 
 
 # A transformer with values, and with its place in the ramp.
-Forward = Callable[..., Any]
+type Forward = Callable[..., Any]

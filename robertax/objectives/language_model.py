@@ -42,7 +42,7 @@ class LanguageModelling(Objective):
     @classmethod
     def for_scoring(
         cls, vocabulary: Vocabulary, model: Architecture, settings: Settings
-    ) -> "LanguageModelling":
+    ) -> LanguageModelling:
         """Whatever `masking` says, so that losses compare."""
         format = model.format(settings.data)
         pairs = model.next_sentence and format.has_pairs
@@ -51,7 +51,7 @@ class LanguageModelling(Objective):
     @classmethod
     def for_training(
         cls, tokenizer: Tokenizer | Vocabulary, model: Architecture, settings: Settings
-    ) -> "LanguageModelling":
+    ) -> LanguageModelling:
         """A bare vocabulary has no words: each token is one."""
         masking, joints = settings.masking, None
         vocabulary = tokenizer.vocabulary if isinstance(tokenizer, Tokenizer) else tokenizer

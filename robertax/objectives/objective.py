@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 # The arrays of data_pipeline.order.HostBatch, on the device.
-Batch = dict[str, jax.Array]
+type Batch = dict[str, jax.Array]
 
 
 class Sums(NamedTuple):

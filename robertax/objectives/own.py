@@ -10,7 +10,7 @@ from robertax.objectives.language_model import LanguageModelling
 from robertax.settings import Settings
 from robertax.user_code import run_file, user_code
 
-ObjectiveClass = type[LanguageModelling]
+type ObjectiveClass = type[LanguageModelling]
 
 
 def objective_class(settings: Settings) -> ObjectiveClass:

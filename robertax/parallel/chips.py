@@ -48,7 +48,7 @@ class Chip:
     is_present: bool = True  # Nothing can run on a chip that is only planned for.
 
     @classmethod
-    def on_paper(cls, platform: str, kind: str) -> "Chip":
+    def on_paper(cls, platform: str, kind: str) -> Chip:
         specs = cls(platform, kind).specs
         memory = int(specs.gibibytes * 2**30 * (_GPU_SHARE if platform == "gpu" else 1))
         return cls(platform, kind, memory or None, specs.compute_capability, is_present=False)

@@ -10,13 +10,12 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any
 
 from data_pipeline.errors import UserError, timeout
 from data_pipeline.folders import fingerprint
 from robertax.errors import CRASHED, ending_of, error_of
 
-Result = TypeVar("Result")
 _FOREVER_MS = 2**31 - 1  # The watchdog decides when to give up.
 _SECONDS_BETWEEN_POLLS, _LONGEST_STRIDE = 0.25, 64
 
@@ -55,7 +54,7 @@ def gather(value: Any, topic: str = "work") -> list[Any]:
     return [json.loads(values[f"{folder}/{host}"]) for host in range(ours.size)]
 
 
-def on_leader(work: Callable[[], Result]) -> Result:
+def on_leader[Result](work: Callable[[], Result]) -> Result:
     """One host does it. The others wait, and get its result as JSON, or its error."""
     if (ours := team.get()) is None:
         return work()

@@ -18,7 +18,7 @@ AXIS_TYPES = (AxisType.Auto,) * len(AXES)
 # Beyond this, shards grow too thin for a chip's tiles and the memory saved is slight.
 _DEFAULT_FSDP = 8
 
-AnyMesh = Mesh | AbstractMesh
+type AnyMesh = Mesh | AbstractMesh
 
 
 def mesh_shape(

@@ -19,7 +19,7 @@ def terminating() -> Iterator[None]:
         _is_heard.set()
         raise Terminated
 
-    def repeat_if_lost(fault: "sys.UnraisableHookArgs") -> None:
+    def repeat_if_lost(fault: sys.UnraisableHookArgs) -> None:
         """Python discards what a handler raises in a finalizer, or in JAX's hook on garbage collection."""
         if not isinstance(fault.exc_value, Terminated):
             return report(fault)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from functools import wraps
 from pathlib import Path
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 import jax
 from jax._src.distributed import global_state
@@ -22,8 +22,6 @@ from robertax.parallel.hosts import Team, gather, host_count, is_leader, require
 from robertax.parallel.signals import terminating, unheard_termination
 from robertax.parallel.watchdog import SLOW, Watchdog, phase, status
 
-Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
 _COMPILING = "/jax/core/compile/"
 
 
@@ -40,7 +38,7 @@ def start_devices() -> list[jax.Device]:
     return jax.devices()
 
 
-def on_every_host(command: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+def on_every_host[**Arguments, Result](command: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """For a command that uses the devices: all hosts begin it together, and end it in the same way."""
 
     @wraps(command)

@@ -39,7 +39,7 @@ class Target:
     slices: int
 
     @classmethod
-    def named(cls, name: str, slices: int = 1) -> "Target":
+    def named(cls, name: str, slices: int = 1) -> Target:
         text = re.sub(r"^(tpu|nvidia)[-_ ]?", "", str(name).strip().lower())
         stem, size = found.groups() if (found := re.fullmatch(r"(.+)[-_x:](\d{1,9})", text)) else (text, "")
         if (family := _ALIASES.get(stem, stem)) not in _KINDS:

@@ -4,7 +4,7 @@ import math
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -16,8 +16,7 @@ from robertax.studies.folder import Cell
 from robertax.studies.outcomes import DIVERGED, FINISHED, LOSS, Arrival, Outcome
 from robertax.studies.tables import describe
 
-Item = TypeVar("Item")
-Seeds = list[Outcome]  # Runs that differ in nothing else.
+type Seeds = list[Outcome]  # Runs that differ in nothing else.
 # Each value of any other setting in the grid gets an analysis of its own.
 _COMPARED = ("train.batch_size", "optimizer.learning_rate", "train.steps", "train.tokens", "seed")
 _TARGETS = 6
@@ -196,7 +195,7 @@ def _lowest(rows: Sequence[Json]) -> float:
     return min(row["loss"] or math.inf for row in rows)
 
 
-def _grouped(items: Iterable[Item], key: Callable[[Item], Any]) -> dict[Any, list[Item]]:
+def _grouped[Item](items: Iterable[Item], key: Callable[[Item], Any]) -> dict[Any, list[Item]]:
     groups = defaultdict(list)
     for item in items:
         groups[key(item)].append(item)

@@ -16,7 +16,7 @@ from data_pipeline.folders import Json
 from robertax.studies.outcomes import LOSS
 from robertax.studies.tables import printable, text_of
 
-Traces = Mapping[str, Sequence[Json]]  # Each run's records, by its label.
+type Traces = Mapping[str, Sequence[Json]]  # Each run's records, by its label.
 _MOST_POINTS, _MOST_LABELS, _LONGEST_LABEL = 400, 24, 60
 _CLOCKS = {"step": "Steps", "tokens": "Tokens", "seconds": "Seconds of training"}
 _WIDTH = 10.8

@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from itertools import takewhile
 from pathlib import Path
-from typing import TypeVar
 
 from data_pipeline.documents import tfds
 from data_pipeline.documents.files import find_files, matches
@@ -14,8 +13,7 @@ from robertax.tasks.catalog import SUITES, Task, plain
 
 # Files that were named one by one belong to no split.
 GIVEN = "given"
-Splits = dict[str, list[Path]]
-_Found = TypeVar("_Found")
+type Splits = dict[str, list[Path]]
 _NAMES = {"train": "train", "dev": "(dev|val|valid|validation)", "test": "test"}
 # As people name their own files: Test_data.csv, reviews-training.csv.
 _MENTIONS = {
@@ -117,7 +115,7 @@ def _shards(task: Task, folders: list[str]) -> Splits:
     return splits
 
 
-def _by_split(task: Task, pattern: str, found: Mapping[str, _Found]) -> dict[str, list[_Found]]:
+def _by_split[Found](task: Task, pattern: str, found: Mapping[str, Found]) -> dict[str, list[Found]]:
     splits = {}
     for split, word in (_NAMES | task.extra_splits).items():
         is_own = re.compile(pattern.replace("{}", word), re.IGNORECASE).fullmatch

@@ -112,7 +112,7 @@ class Tuner:
         return place_params(BestWeights(run.path).params(), self.setup.model, self._mesh)
 
     @cached_property
-    def _batches(self) -> "Batches":
+    def _batches(self) -> Batches:
         return Batches(self.setup, self._sets.labelled["train"], self._mesh)
 
 

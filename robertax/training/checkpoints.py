@@ -94,7 +94,7 @@ class Checkpoints:
     def _kept(self) -> str:
         try:
             steps = self._shelf.steps()
-        except (OSError, Unavailable):
+        except OSError, Unavailable:
             return "the earlier checkpoints stay"
         return f"step {steps[-1]:,} is the last good checkpoint" if steps else "there is no checkpoint yet"
 

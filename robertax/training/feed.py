@@ -1,8 +1,8 @@
 """Brings batches from the hosts to the devices, ahead of the step. A host reads only its own rows."""
 
-from collections import deque
 from collections.abc import Callable, Generator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from itertools import count
 from typing import Any
 
 import jax
@@ -18,7 +18,7 @@ from robertax.training.trainer import Trainer
 
 _READ_AHEAD = 3
 # Those places of the batch that follows a number of steps.
-AnyBatches = Callable[[int, Picked], Mapping[str, Any]]
+type AnyBatches = Callable[[int, Picked], Mapping[str, Any]]
 
 
 def own_places(size: int, microbatches: int, mesh: AnyMesh) -> np.ndarray:
@@ -39,7 +39,7 @@ def to_devices(batch: Mapping[str, Any], microbatches: int, mesh: AnyMesh, size:
     return jax.tree.map(put, batch)
 
 
-def feed(batches: AnyBatches, trainer: Trainer, done: int) -> Generator[Batch, None, None]:
+def feed(batches: AnyBatches, trainer: Trainer, done: int) -> Generator[Batch]:
     """The batches that follow `done` steps, without end."""
     wanted, settings, size = trainer.batch_shapes, trainer.settings, trainer.settings.train.batch_size
     places = own_places(size, trainer.microbatches, trainer.mesh)
@@ -53,8 +53,4 @@ def feed(batches: AnyBatches, trainer: Trainer, done: int) -> Generator[Batch, N
         return to_devices(batch, trainer.microbatches, trainer.mesh, size)
 
     with ThreadPoolExecutor(1) as reader:
-        coming = deque(reader.submit(load, done + ahead) for ahead in range(_READ_AHEAD))
-        while True:
-            yield coming.popleft().result()
-            coming.append(reader.submit(load, done + _READ_AHEAD))
-            done += 1
+        yield from reader.map(load, count(done), buffersize=_READ_AHEAD)

@@ -37,14 +37,14 @@ class Progress:
         """An estimate, in rows."""
         return self.noise / self.signal if self.signal > 0 and self.noise > 0 else None
 
-    def hearing(self, signal: float, noise: float) -> "Progress":
+    def hearing(self, signal: float, noise: float) -> Progress:
         """With its step's estimates, which are not finite if its batch had a single part."""
         if not math.isfinite(signal + noise):
             return self
         signal, noise = moving_mean(self.signal, signal, self.step), moving_mean(self.noise, noise, self.step)
         return replace(self, signal=signal, noise=noise)
 
-    def watching(self, loss: float, settings: Settings) -> "Progress":
+    def watching(self, loss: float, settings: Settings) -> Progress:
         """With the loss of its step."""
         margin, length = settings.guard.spike or math.inf, settings.data.length
         size = pacing.size_after(settings.train, self.step - 1)

@@ -42,7 +42,7 @@ class Shelf:
         folder = self.folder(step)
         try:
             progress = self.progress(step)
-        except (FileNotFoundError, UserError):
+        except FileNotFoundError, UserError:
             return f"{PROGRESS} is missing or damaged"
         if progress.get("step") != step:
             return f"it holds step {progress.get('step')}"

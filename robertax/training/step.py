@@ -30,7 +30,7 @@ from robertax.training.noise import signal_and_noise, squared_norm
 
 # The objective's averages, `gradient_norm`, its real `tokens`, and whether the step was `sound`.
 # With squares, also the `signal` and the `noise` of the gradient.
-Outcome = dict[str, jax.Array]
+type Outcome = dict[str, jax.Array]
 
 
 class Past(TypedDict, total=False):

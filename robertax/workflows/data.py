@@ -20,7 +20,7 @@ from robertax.recipes import as_names
 from robertax.settings import DataSettings
 from robertax.training.folder import Folder
 
-Paths = PathLike | Sequence[PathLike]
+type Paths = PathLike | Sequence[PathLike]
 _HELD_OUT = re.compile(r"(.*[._-])?(dev|val|valid|validation|test)([._-].*)?", re.IGNORECASE)
 
 

@@ -4,7 +4,6 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeAlias
 
 import numpy as np
 
@@ -25,7 +24,7 @@ from robertax.settings import DataSettings, Settings
 from robertax.workflows.data import Data, Paths
 
 # {name: data}, or "name=data" for each.
-Named: TypeAlias = Mapping[str, Paths] | Iterable[str]
+type Named = Mapping[str, Paths] | Iterable[str]
 
 # A name becomes a folder, a token and a column of a table.
 _NAME = re.compile(r"[^\W_][\w-]{0,39}")

@@ -101,7 +101,7 @@ def _read(
     return sets
 
 
-def _run_suite(folder: SuiteFolder, tasks: list[Task], jobs: list["_Job"]) -> Json:
+def _run_suite(folder: SuiteFolder, tasks: list[Task], jobs: list[_Job]) -> Json:
     summaries = {}
     with folder.locked():
         folder.begin({"MODEL": jobs[0].saved.fingerprint})

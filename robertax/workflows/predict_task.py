@@ -68,7 +68,8 @@ class Asker:
                 {key: names[n], "probability": float(prediction[n])} for n in np.argsort(-prediction)[:top]
             ]
 
-        return list(map(shown, examples, Predictor(encode(setup, examples), mesh).predictions(params) or []))
+        predictions = Predictor(encode(setup, examples), mesh).predictions(params)
+        return list(map(shown, examples, predictions or [], strict=True))
 
     def _require_texts(self, count: int) -> None:
         """A classifier from elsewhere does not say whether it takes pairs."""

@@ -42,7 +42,7 @@ from robertax.workflows.start import (
 )
 
 # Runs that are handed the same one of these share what is compiled.
-Trainers = dict[Settings, Trainer]
+type Trainers = dict[Settings, Trainer]
 
 
 def with_inputs(

@@ -21,7 +21,7 @@ from robertax.tasks.folders import SuiteFolder, TaskFolder
 from robertax.training.metrics import DOMAIN_METRIC, VALIDATION
 from robertax.training.run_folder import RunFolder
 
-Parts = list[Chart | Table | Remark]
+type Parts = list[Chart | Table | Remark]
 
 
 class Subject(NamedTuple):

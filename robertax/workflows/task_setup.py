@@ -16,7 +16,7 @@ from robertax.tasks.labels import label_key, named_outputs
 from robertax.workflows.models import HEAD_NAMES, SavedModel
 from robertax.workflows.scoring import SCORING_SETTINGS
 
-Fields = str | Sequence[str]
+type Fields = str | Sequence[str]
 TASK_SCORING_SETTINGS = (
     *SCORING_SETTINGS,
     *("task.pair_", "task.label", "task.question_", "task.stride", "task.answer_", "task.null_"),

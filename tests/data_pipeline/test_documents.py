@@ -5,6 +5,7 @@ import io
 import json
 import lzma
 import textwrap
+from compression import zstd
 
 import pyarrow
 import pyarrow.parquet
@@ -13,7 +14,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from data_pipeline.documents import Corpus, json_lines, lines, plain
-from data_pipeline.documents.files import zstd
 from data_pipeline.documents.sentences import split_sentences
 from data_pipeline.errors import UserError
 from tests.builders import english

@@ -6,6 +6,7 @@ import gzip
 import io
 import json
 import lzma
+from compression import zstd
 from html import escape
 
 import pyarrow.parquet
@@ -15,7 +16,6 @@ from hypothesis import strategies as st
 
 from data_pipeline.documents import Corpus
 from data_pipeline.documents.fields import read_fields
-from data_pipeline.documents.files import zstd
 from data_pipeline.errors import UserError
 
 AWKWARD = st.sampled_from([*"\"',;|\t\n\\ {[&<\u2028\x85\x0c", "a", "한", "🙂", "&amp;", "NaN"])

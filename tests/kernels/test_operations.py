@@ -36,12 +36,6 @@ def interpreted(monkeypatch):
     """Two blocks, which take three turns and two."""
     monkeypatch.setattr(mosaic, "_BLOCKS", 2)
     monkeypatch.setattr(plgpu, "kernel", partial(plgpu.kernel, interpret=InterpretGPUParams()))
-    if jax.__version_info__ < (
-        0,
-        11,
-    ):  # Its interpreter lacks these two, which only place values in registers.
-        monkeypatch.setattr(mosaic, "_load", lambda ref, _: ref[...])
-        monkeypatch.setattr(plgpu, "layout_cast", lambda x, _: x)
 
 
 def normal(*shapes, dtype=jnp.float32):

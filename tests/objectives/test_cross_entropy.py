@@ -17,4 +17,4 @@ def test_the_loss_and_its_gradient_match_optax_on_large_logits(dtype, tolerance)
     expected = both_ways(
         lambda x: optax.softmax_cross_entropy_with_integer_labels(x, targets), [np.float32(logits)], weights
     )
-    assert max(map(relative_error, found, expected)) < tolerance
+    assert max(map(relative_error, found, expected, strict=True)) < tolerance
