@@ -23,8 +23,9 @@ class Source:
         self.path, self.suffix, self.raw, self.stream = path, suffix_of(path), raw, decompressed(path, raw)
 
     def lines(self) -> Lines:
-        """From the first again."""
-        self.stream.seek(0)
+        """From the first again, with a new decompressor: one that has met damage cannot be rewound."""
+        self.raw.seek(0)
+        self.stream = decompressed(self.path, self.raw)
         return numbered_lines(self.path, self.stream)
 
     def head(self) -> list[str]:

@@ -95,7 +95,7 @@ def test_records_without_text_are_counted(tmp_path):
         ("a.txt", "one".encode("utf-16-le"), r"a.txt:1: a NUL byte"),
         ("a.jsonl", RECORDS + b'{"text": "cut', r"a.jsonl:3: not JSON"),
         ("a.json", b'["one"]', r"a.json: record 1 is not a JSON object"),
-        ("a.json", b'\n[{"text": "one"},\n]', r"a.json:2: not valid JSON .* line 3"),
+        ("a.json", b'\n[{"text": "one"},\n{]', r"a.json:2: not valid JSON .* line 3"),
         ("a.jsonl", b'{"id": 1, "body": "x"}', r"a.jsonl:1: no field 'text' among \['id', 'body'\]"),
         ("a.jsonl", b'{"text": ["x"]}', r"a.jsonl:1: 'text' must be a string"),
         ("a.jsonl", b'{"text": "\\ud83d"}', r"a.jsonl:1: .*surrogate"),
