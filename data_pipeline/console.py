@@ -1,12 +1,15 @@
 """Messages and progress bars. All go to standard error, which leaves standard output for results."""
 
 import sys
+import threading
 from contextlib import suppress
 from typing import Any
 
 from tqdm import tqdm
 
 muted = False  # On every host but one.
+# tqdm's own lock starts a tracker process, whose warning would follow the last words of a job that is ended.
+tqdm.set_lock(threading.RLock())
 
 
 def say(message: str) -> None:

@@ -46,18 +46,23 @@ def into_pairs(
     starts = examples["start"]
     stops = starts + examples["first"]
     inner, past = sentence_ends.searchsorted(starts, "right"), sentence_ends.searchsorted(stops)
-    cuts = sentence_ends[inner + below(np.maximum(past - inner, 1), starts, _CUTS)]
+    chosen = inner + below(np.maximum(past - inner, 1), starts, _CUTS)
+    cuts = sentence_ends[chosen]
     before = np.where(inner > 1, sentence_ends.take(inner - 2, mode="clip"), 0)
     is_lone = inner == past
     borrows = is_lone & (sentence_ends[inner - 1] == starts) & (stops - before <= room)
     borrows &= starts > document_starts[examples["document"]]
-    cuts = np.where(borrows, starts, np.where(is_lone, (starts + stops) // 2, cuts))
+    middles = (starts + stops) // 2
+    cuts = np.where(is_lone, middles, cuts)
+    cuts = np.where(borrows, starts, cuts)
     pairs, starts = examples.copy(), np.where(borrows, before, starts)
     pairs["start"], pairs["first"], pairs["second"] = starts, cuts - starts, stops - cuts
     # A pair borrows its random B from those before it. One that was cut short needs a longer B, to cut as
     # short; any other needs one that fits whole.
     is_cut = (stops - starts == room) | (sentence_ends[past] - stops > 1)
-    shape = np.where(is_cut, 2**18 - (stops - cuts), stops - cuts) + 2**16 * (is_lone & ~borrows)
+    second = stops - cuts
+    shape = np.where(is_cut, 2**18 - second, second)
+    shape += 2**16 * (is_lone & ~borrows)
     pairs = pairs[(shape << 32 | below(2**32, stops, _NEIGHBOURS)).argsort(kind="stable")]
     return pairs[pairs["first"] > 0]
 
@@ -99,7 +104,8 @@ def _runs(
         first = sentence_ends.searchsorted(starts, "right")
         # A document's last sentence ends one token past its stop, after the </s>.
         fitting = sentence_ends.searchsorted(limits + (limits == stops[documents]), "right") - first
-        whole = sentence_ends[first + np.minimum(fitting, most_sentences) - 1]
+        last = first + np.minimum(fitting, most_sentences) - 1
+        whole = sentence_ends[last]
         ends = np.where((fitting > 0) & (most_sentences > 0), np.minimum(whole, limits), limits)
         turns.append((documents, starts, ends))
         going = ends < stops[documents]

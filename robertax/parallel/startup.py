@@ -16,11 +16,11 @@ import data_pipeline
 from data_pipeline import console
 from data_pipeline.errors import UserError
 from data_pipeline.storage.paths import cache_folder
-from robertax.errors import ending_of, error_of
+from robertax.errors import Ending, ending_of, error_of
 from robertax.parallel.cluster import Cluster, connect, find_cluster
 from robertax.parallel.hosts import Team, gather, host_count, is_leader, require_agreement, team
 from robertax.parallel.signals import terminating, unheard_termination
-from robertax.parallel.watchdog import SLOW, Watchdog, phase, status
+from robertax.parallel.watchdog import SLOW, Watchdog, await_verdict, phase, status
 
 _COMPILING = "/jax/core/compile/"
 
@@ -78,16 +78,25 @@ def _joined(cluster: Cluster) -> Iterator[None]:
             yield
         except BaseException as error:
             watchdog.error, status.ending = error, ending_of(error)
-            if (worst := min(filter(None, gather(status.ending, "endings"))))[0] != status.ending[0]:
+            if (worst := _worst_ending()) and worst[0] != status.ending[0]:
                 raise error_of(worst) from error
             raise
         else:
-            if worst := min(filter(None, gather(None, "endings")), default=None):
+            if worst := _worst_ending():
                 raise error_of(worst)
         finally:
             team.reset(member)
             os.dup2(results, 1)
             os.close(results)
+
+
+def _worst_ending() -> Ending | None:
+    """Of all hosts."""
+    try:
+        return min(filter(None, gather(status.ending, "endings")), default=None)
+    except RuntimeError:  # The coordinator is gone.
+        await_verdict()
+        raise
 
 
 def _build() -> list[str]:

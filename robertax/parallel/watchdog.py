@@ -73,11 +73,16 @@ def before_exit(last_words: Callable[[Ending], object]) -> Iterator[None]:
         _last_words.remove(last_words)
 
 
+def await_verdict() -> None:
+    """Longer than the watchdog takes to find out what went wrong, and to end the process."""
+    time.sleep(3 * timeout() + 60)
+
+
 @ctypes.CFUNCTYPE(None, ctypes.c_int)
 def _hold_abort(_: int) -> None:
-    """JAX aborts as soon as the coordinator is gone. Its thread waits here, until the watchdog knows why."""
+    """Native code may abort because another host has failed."""
     status.ending = status.ending or (CRASHED, "aborted in native code")
-    time.sleep(3 * timeout() + 60)
+    await_verdict()
 
 
 class Watchdog:

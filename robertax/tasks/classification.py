@@ -62,8 +62,11 @@ class Classification(Dataset):
         sizes = slices[..., 1]
         self.cut = int((sizes.sum(1) > self.room).sum())
         if sizes.shape[1] == 2:  # The longer text loses tokens first, as in BERT.
-            sizes[:, 0] = np.minimum(sizes[:, 0], np.maximum(self.room - sizes[:, 1], (self.room + 1) // 2))
-        sizes[:, -1] = np.minimum(sizes[:, -1], self.room - sizes[:, :-1].sum(1))
+            spare = self.room - sizes[:, 1]
+            first_room = np.maximum(spare, (self.room + 1) // 2)
+            sizes[:, 0] = np.minimum(sizes[:, 0], first_room)
+        last_room = self.room - sizes[:, :-1].sum(1)
+        sizes[:, -1] = np.minimum(sizes[:, -1], last_room)
         return slices[:, None]
 
     def targets(self) -> np.ndarray:

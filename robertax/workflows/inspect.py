@@ -151,7 +151,8 @@ def _count(stores: list[Store]) -> Json:
     sentences = []
     for ends in (store.sentence_ends for store in stores):
         some = np.arange(0, len(ends), -(-total("sentences") // _MEASURED_SENTENCES))
-        sentences.append(ends[some] - np.where(some, ends[some - 1], 0))
+        starts = np.where(some, ends[some - 1], 0)
+        sentences.append(ends[some] - starts)
     reasons: Counter[str] = sum(
         (Counter(store.summary.get("skipped_because")) for store in stores), Counter()
     )
@@ -222,7 +223,8 @@ def _render(
         )
         return b"".join(pieces).decode(errors="replace")
 
-    runs = np.split(np.arange(len(ids)), np.flatnonzero(np.diff(is_target)) + 1)
+    changes = np.flatnonzero(np.diff(is_target)) + 1
+    runs = np.split(np.arange(len(ids)), changes)
     return "".join(
         f"{_MASKED_OPEN}{text(seen[run])}{_ARROW}{text(ids[run])}{_MASKED_CLOSE}"
         if is_target[run[0]]
