@@ -100,15 +100,16 @@ def _runs(
     """Each run's document, start and stop. A sentence that outgrows the room goes on in the next run."""
     documents, turns = np.arange(len(starts)), []
     while len(documents):
-        limits = np.minimum(starts + rooms[documents], stops[documents])
+        room, stop = rooms[documents], stops[documents]
+        limits = np.minimum(starts + room, stop)
         first = sentence_ends.searchsorted(starts, "right")
         # A document's last sentence ends one token past its stop, after the </s>.
-        fitting = sentence_ends.searchsorted(limits + (limits == stops[documents]), "right") - first
+        fitting = sentence_ends.searchsorted(limits + (limits == stop), "right") - first
         last = first + np.minimum(fitting, most_sentences) - 1
         whole = sentence_ends[last]
         ends = np.where((fitting > 0) & (most_sentences > 0), np.minimum(whole, limits), limits)
         turns.append((documents, starts, ends))
-        going = ends < stops[documents]
+        going = ends < stop
         documents, starts = documents[going], ends[going]
     documents, starts, ends = map(np.concatenate, zip(*turns, strict=True))
     order = starts.argsort(kind="stable")

@@ -50,7 +50,7 @@ class Choice(Dataset):
         passages = self._encode([" ".join(example.texts[1].split()) for example in self.examples])
         room = self.room - asked[..., 1].max(1)  # Every option sees the same part of the passage.
         self.cut = int(((passages[:, 1] > room) | extra.any(1)).sum())
-        passages[:, 1] = np.minimum(passages[:, 1], room)
+        passages[:, 1] = passages[:, 1].clip(max=room)
         return np.stack([asked, np.broadcast_to(passages[:, None], asked.shape)], 2)
 
     def targets(self) -> np.ndarray:

@@ -64,9 +64,9 @@ class Classification(Dataset):
         if sizes.shape[1] == 2:  # The longer text loses tokens first, as in BERT.
             spare = self.room - sizes[:, 1]
             first_room = np.maximum(spare, (self.room + 1) // 2)
-            sizes[:, 0] = np.minimum(sizes[:, 0], first_room)
+            sizes[:, 0] = sizes[:, 0].clip(max=first_room)
         last_room = self.room - sizes[:, :-1].sum(1)
-        sizes[:, -1] = np.minimum(sizes[:, -1], last_room)
+        sizes[:, -1] = sizes[:, -1].clip(max=last_room)
         return slices[:, None]
 
     def targets(self) -> np.ndarray:

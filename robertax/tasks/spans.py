@@ -28,7 +28,7 @@ class Spans(Dataset):
     def _slices(self) -> np.ndarray:
         questions = self._encode([example.texts[0] for example in self.examples])
         self.cut = int((questions[:, 1] > self._question_room).sum())
-        questions[:, 1] = np.minimum(questions[:, 1], self._question_room)
+        questions[:, 1] = questions[:, 1].clip(max=self._question_room)
         passages = [example.texts[1] for example in self.examples]
         encoded = {text: rest for text, *rest in self.pool.add_with_offsets(passages)}
         starts, self._offsets = zip(*(encoded[text] for text in passages), strict=True)
