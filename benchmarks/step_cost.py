@@ -3,7 +3,8 @@
     python benchmarks/step_cost.py tiny train.batch_size=16
     JAX_PLATFORMS=cpu python benchmarks/step_cost.py roberta_base train.batch_size=128 --h100
 
---h100 compiles for that card and runs nothing. It needs "jax[cuda12]" 0.11.2, but no GPU and no driver.
+--h100 compiles for that card and runs nothing. It needs "jax[cuda12]", but no GPU and no driver.
+Without train.attention=xla, it needs version 0.11.2 of that.
 To compare two versions, run this file with each checkout in turn on PYTHONPATH.
 """
 
