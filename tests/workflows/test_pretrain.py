@@ -101,13 +101,14 @@ def test_a_resume_needs_neither_the_first_model_nor_the_metrics(
     pretrain, finished_run, tmp_path, monkeypatch
 ):
     model, run = shutil.copytree(finished_run[0], tmp_path / "model"), tmp_path / "run"
+    unbroken = pretrain(tmp_path / "unbroken", init=model, tokenizer=model)
     terminate_on_call(monkeypatch, validation, "progress_bar", 3)
     with pytest.raises(robertax.Interrupted):
         pretrain(run, init=model, tokenizer=model)
     shutil.rmtree(model)
     first = read_metrics(run)[0]
     (run / "metrics.jsonl").write_text(json.dumps(first) + "\n\0\0\n")
-    assert pretrain(run, init=model, tokenizer=model)["loss"] < first["validation_loss"]
+    assert pretrain(run, init=model, tokenizer=model)["loss"] == unbroken["loss"]
 
 
 def test_a_run_that_exploded_is_no_success(pretrain, tmp_path, capsys):
