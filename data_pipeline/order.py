@@ -32,7 +32,7 @@ class HostBatch(TypedDict):
 # The batch that follows a number of steps, or some places in it.
 type Batches = Callable[[int, Picked], HostBatch]
 # A source of rows, the places in a batch that it fills, and their numbers in its own endless run of epochs.
-_Part = tuple[Rows, np.ndarray, np.ndarray]
+type _Part = tuple[Rows, np.ndarray, np.ndarray]
 
 
 def training_batch(

@@ -55,7 +55,7 @@ def now() -> str:
     return time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime())
 
 
-_Lock = tuple[Callable[[], str | None], Callable[[], None]]
+type _Lock = tuple[Callable[[], str | None], Callable[[], None]]
 
 
 def _lease(folder: Path, me: str) -> _Lock:

@@ -15,7 +15,7 @@ from robertax.tasks.catalog import Task
 from robertax.tasks.dataset import Dataset, Example
 from robertax.tasks.questions import read_questions
 
-_Span = tuple[int, int]  # Its first and last token in the passage.
+type _Span = tuple[int, int]  # Its first and last token in the passage.
 
 
 class Spans(Dataset):

@@ -76,7 +76,7 @@ def inspect(folder: PathLike, *, rows: int = 2, overrides: Overrides | None = No
     return facts | _describe_rows(batch, rows, tokenizer, model, settings)
 
 
-_Described = tuple[Json, Settings, Architecture, list[Rows]]
+type _Described = tuple[Json, Settings, Architecture, list[Rows]]
 
 
 def _describe_tuning(folder: Folder) -> Json:
