@@ -56,8 +56,12 @@ def _print(text: str) -> None:
 
 
 def _silence_logged_tracebacks() -> None:
-    """Orbax and gcsfs raise each failure, but also log it. Orbax's other reads die on a closed event loop."""
-    for name in ("absl", "gcsfs"):
+    """Orbax and gcsfs raise each failure, but also log it.
+
+    Orbax closes its event loop at the first array that fails. asyncio then logs the others that have failed,
+    and those still under way die on the closed loop.
+    """
+    for name in ("absl", "asyncio", "gcsfs"):
         logging.getLogger(name).setLevel(logging.CRITICAL)
     report = sys.unraisablehook
     sys.unraisablehook = lambda fault: (

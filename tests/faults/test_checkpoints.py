@@ -149,6 +149,36 @@ def test_a_write_that_the_system_refuses_names_the_path_and_the_room_needed(
     assert main(words) == 0
 
 
+REFUSED_AGAIN_AND_AGAIN = """
+import resource, sys
+import numpy as np
+import robertax
+from robertax.cli.main import main
+from robertax.training.checkpoints import checkpointer
+
+def save(**_):
+    arrays = {f"array{n}": np.ones(2**14 if n % 2 else 8, np.float32) for n in range(80)}
+    for attempt in range(30):
+        try:
+            with checkpointer() as writer:
+                writer.save(f"{sys.argv[1]}/{attempt}", arrays)
+        except ValueError:
+            print("refused")
+    raise robertax.UserError("the disk is full")
+
+robertax.inspect = save
+resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
+sys.exit(main(["inspect", sys.argv[1]]))
+"""
+
+
+def test_the_other_writes_that_fail_with_the_first_are_not_printed(tmp_path):
+    """Only some saves have two arrays fail at one moment, so there are many saves."""
+    command = [sys.executable, "-B", "-c", REFUSED_AGAIN_AND_AGAIN, tmp_path]
+    ended = subprocess.run(command, capture_output=True, text=True)
+    assert (ended.stdout, ended.stderr) == ("refused\n" * 30, "robertax: error: the disk is full\n")
+
+
 def test_weights_that_are_not_finite_are_never_saved(pretrain, tmp_path, monkeypatch):
     monkeypatch.setattr(loop, "learning_rate", lambda _, done: np.inf if done == 7 else 0.01)
     with pytest.raises(robertax.Diverged, match="not finite after step 8, so step 4 is the last good"):
