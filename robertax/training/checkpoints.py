@@ -9,7 +9,6 @@ from typing import Any
 
 import jax
 import numpy as np
-import orbax.checkpoint as ocp
 
 from data_pipeline.errors import Unavailable, UserError
 from data_pipeline.folders import Json, write_json
@@ -24,14 +23,15 @@ from robertax.training.progress import Progress
 from robertax.training.run_folder import RunFolder
 from robertax.training.shelf import ARRAYS, PROGRESS
 
-_FILE_BYTES = 2**26  # Several files are uploaded at once.
-
 
 class Checkpoints:
     def __init__(
         self, run: RunFolder, settings: CheckpointSettings, first: Callable[[], None] = lambda: None
     ):
         """`first` is done before each checkpoint counts."""
+        from robertax.training.array_files import write_arrays  # Now, lest it fail only at the first save.
+
+        self._write_arrays = write_arrays
         self._run, self._shelf, self._settings, self._first = run, run.shelf, settings, first
         self._saved_at = time.monotonic()
         self._writer, self._writing = ThreadPoolExecutor(1), list[Future]()
@@ -75,11 +75,7 @@ class Checkpoints:
                 new_folder(folder) as draft,
             ):
                 for name, part in arrays.items():
-                    with checkpointer() as writer:
-                        files = ocp.args.PyTreeSave(part, ocdbt_target_data_file_size=_FILE_BYTES)
-                        writer.save((draft / name).resolve(), files)
-                    # Orbax puts this host's path in it.
-                    (draft / name / "commit_success.txt").write_bytes(b"")
+                    self._write_arrays(draft / name, part)
                 write_json(draft / PROGRESS, asdict(progress) | {"checksums": checksums(draft, ARRAYS)})
         except (OSError, ValueError) as error:
             raise UserError(
@@ -106,14 +102,6 @@ def save_untrained(run: RunFolder, state: State, result: Json) -> None:
             checkpoints.save(state, Progress())
             checkpoints.finish()
     run.finish(result)
-
-
-def checkpointer() -> ocp.Checkpointer:
-    """One that waits for no other host. Weights hardly compress."""
-    me = jax.process_index()
-    alone = ocp.options.MultiprocessingOptions(primary_host=me, active_processes={me})
-    handler = ocp.PyTreeCheckpointHandler(use_compression=False, multiprocessing_options=alone)
-    return ocp.Checkpointer(handler, multiprocessing_options=alone)
 
 
 def flat(tree: Any) -> dict[str, Any]:

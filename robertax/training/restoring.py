@@ -5,7 +5,6 @@ from typing import Any
 
 import jax
 import numpy as np
-import orbax.checkpoint as ocp
 
 from data_pipeline.console import say
 from data_pipeline.errors import UserError
@@ -15,7 +14,7 @@ from robertax.optim.optimizer import State
 from robertax.parallel.hosts import gather, on_leader
 from robertax.parallel.transfer import place
 from robertax.parallel.watchdog import phase
-from robertax.training.checkpoints import brief, checkpointer, flat
+from robertax.training.checkpoints import brief, flat
 from robertax.training.progress import Progress
 from robertax.training.run_folder import RunFolder
 from robertax.training.state import StateLayout
@@ -65,14 +64,13 @@ def _restore(run: RunFolder, asked: int | None, parts: dict[str, Any]) -> tuple[
 
 
 def _read(run: RunFolder, step: int, parts: dict[str, Any]) -> tuple[Any, str | None]:
+    from robertax.training.array_files import read_arrays
+
     saved = {}
-    with fetched(run.shelf.folder(step), tuple(parts)) as folder, checkpointer() as reader:
+    with fetched(run.shelf.folder(step), tuple(parts)) as folder:
         for part, wanted in parts.items():
-            as_numpy = dict.fromkeys(wanted, ocp.RestoreArgs(restore_type=np.ndarray))
             try:
-                saved[part] = reader.restore(
-                    (folder / part).resolve(), ocp.args.PyTreeRestore(restore_args=as_numpy)
-                )
+                saved[part] = read_arrays(folder / part, wanted)
             except MemoryError:
                 raise
             except Exception as error:  # Orbax raises a bare Exception for a damaged array.

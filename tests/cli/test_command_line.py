@@ -97,6 +97,11 @@ def test_the_text_commands_do_not_import_jax():
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
 
 
+def test_orbax_is_not_imported_until_a_checkpoint_is_at_hand():
+    code = "import sys; from robertax import *; print('orbax.checkpoint' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
+
+
 def test_a_seed_is_not_taken_for_a_domain_when_a_folder_has_its_name(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "1").mkdir()

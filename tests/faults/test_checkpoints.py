@@ -150,18 +150,17 @@ def test_a_write_that_the_system_refuses_names_the_path_and_the_room_needed(
 
 
 REFUSED_AGAIN_AND_AGAIN = """
-import resource, sys
+import pathlib, resource, sys
 import numpy as np
 import robertax
 from robertax.cli.main import main
-from robertax.training.checkpoints import checkpointer
+from robertax.training.array_files import write_arrays
 
 def save(**_):
     arrays = {f"array{n}": np.ones(2**14 if n % 2 else 8, np.float32) for n in range(80)}
     for attempt in range(30):
         try:
-            with checkpointer() as writer:
-                writer.save(f"{sys.argv[1]}/{attempt}", arrays)
+            write_arrays(pathlib.Path(sys.argv[1], str(attempt)), arrays)
         except ValueError:
             print("refused")
     raise robertax.UserError("the disk is full")
