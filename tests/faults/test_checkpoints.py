@@ -141,7 +141,10 @@ def test_a_write_that_the_system_refuses_names_the_path_and_the_room_needed(
     words = list(map(str, [name, *words, "--out", tmp_path / "out"]))
     limit = f"import resource; resource.setrlimit({resource.RLIMIT_FSIZE}, (50_000, 50_000))"
     script = f"{limit}; import sys; from robertax.cli.main import main; sys.exit(main({words}))"
-    ended = subprocess.run([sys.executable, "-B", "-c", script], capture_output=True, text=True)
+    # The limit cuts off a compiled step too, which other tests must not meet.
+    own_cache = os.environ | {"ROBERTAX_CACHE": str(tmp_path / "cache")}
+    command = [sys.executable, "-B", "-c", script]
+    ended = subprocess.run(command, capture_output=True, text=True, env=own_cache)
     assert ended.returncode == 2 and "Traceback" not in ended.stderr
     assert f"{tmp_path}/out" in ended.stderr.splitlines()[-1] and "it needs about 0." in ended.stderr
     manifest = tmp_path / "out/robertax.json"
