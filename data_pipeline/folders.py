@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from data_pipeline.console import say
+from data_pipeline.entries import ENTRIES, require_entries
 from data_pipeline.errors import UserError
 from data_pipeline.storage.files import draft_for, marked_unfinished, move_into, names_in, write_bytes
 from data_pipeline.storage.locks import LOCK, lock
@@ -70,6 +71,7 @@ def read_manifest(folder: Path) -> Json:
     manifest = read_json(folder / MANIFEST)
     if manifest.get("format_version") not in range(1, FORMAT_VERSIONS.get(manifest.get("kind", ""), 0) + 1):
         raise UserError(f"{folder / MANIFEST} has a format that this release does not know: upgrade robertax")
+    require_entries(folder / MANIFEST, manifest, ENTRIES.get(manifest["kind"], {}))
     return manifest
 
 

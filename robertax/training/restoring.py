@@ -75,7 +75,7 @@ def _read(run: RunFolder, step: int, parts: dict[str, Any]) -> tuple[Any, str | 
                 raise
             except Exception as error:  # Orbax raises a bare Exception for a damaged array.
                 return None, brief(error)
-            if any(np.shape(saved[part].get(name)) != like.shape for name, like in wanted.items()):
+            if any(np.shape(saved[part].get(name, ())) != like.shape for name, like in wanted.items()):
                 return None, "it is of another model"
     return saved, None
 

@@ -3,11 +3,12 @@
 import operator
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict
+from dataclasses import MISSING, asdict, fields
 
 from data_pipeline.console import say
+from data_pipeline.entries import require_entries
 from data_pipeline.errors import Unavailable, UserError
-from data_pipeline.folders import Json, write_manifest
+from data_pipeline.folders import MANIFEST, Json, write_manifest
 from data_pipeline.storage.locks import now
 from data_pipeline.tokenizers import Tokenizer
 from robertax import pacing
@@ -22,6 +23,12 @@ from robertax.training.folder import Folder
 from robertax.training.shelf import Shelf
 
 OBJECTIVE = "train.objective"  # The one input that may change on request.
+# By the type of a field's default. Those without one are sizes.
+_SAVED_AS = {tuple: list | tuple, float: int | float, type(MISSING): int}
+_ARCHITECTURE = {
+    field.name + "?" * (field.default is not MISSING): _SAVED_AS.get(type(field.default), type(field.default))
+    for field in fields(Architecture)
+}
 
 
 class RunFolder(Folder):
@@ -46,9 +53,10 @@ class RunFolder(Folder):
     @property
     def architecture(self) -> Architecture:
         """As it was at step 0, before any ramp."""
-        fields: Json = self._manifest["architecture"]
-        tuples: Json = {name: tuple(value) for name, value in fields.items() if isinstance(value, list)}
-        return Architecture(**fields | tuples)
+        saved: Json = self._manifest["architecture"]
+        require_entries(self.path / MANIFEST, saved, _ARCHITECTURE, "architecture.")
+        tuples: Json = {name: tuple(value) for name, value in saved.items() if isinstance(value, list)}
+        return Architecture(**saved | tuples)
 
     @property
     def inputs(self) -> Json:
