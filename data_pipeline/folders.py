@@ -80,8 +80,12 @@ def write_manifest(folder: Path, kind: str, **entries: Any) -> None:
 
 
 def require_unused(folder: Path) -> None:
-    if folder.is_file() or any(not name.startswith(SCRATCH) for name in names_in(folder)):
+    if _is_used(folder):
         raise _taken(folder)
+
+
+def _is_used(folder: Path) -> bool:
+    return folder.is_file() or any(not name.startswith(SCRATCH) for name in names_in(folder))
 
 
 def _taken(folder: Path) -> UserError:
@@ -97,9 +101,9 @@ def build_once(
     """
     folder = out or (cache or cache_folder()) / kind / fingerprint([FORMAT_VERSIONS[kind], request])
     if not (manifest := read_manifest(folder)):
-        # Another host may finish it at any moment.
-        if not (folder / DRAFT).exists() and not read_manifest(folder):
-            require_unused(folder)
+        # Another host may be at work. Its draft outlasts the writing of its manifest, so look in this order.
+        if _is_used(folder) and not (folder / DRAFT).exists() and not read_manifest(folder):
+            raise _taken(folder)
         is_new, release = not folder.exists(), lock(folder, wait=True)
         try:
             manifest = read_manifest(folder) or _build(folder, kind, request, write)
