@@ -9,12 +9,12 @@ from data_pipeline.errors import UserError
 # Each name has a type, or entries of its own. A name that ends in ? may be absent, as in older formats.
 type Entries = Mapping[str, Any]
 
-_BUILT: Entries = {"request": dict, "result": dict, "files": dict}
+_BUILT: Entries = {"request": dict, "result": dict, "files?": dict}
 _COUNTS: Entries = dict.fromkeys(("documents", "sentences", "tokens", "words?", "unknown?", "skipped?"), int)
 _STORE: Entries = {
     "request": {"tokenizer": str, "rules?": int},
     "result": {**_COUNTS, "dtype": str, "fingerprint": str, "skipped_because?": dict},
-    "files": dict,
+    "files?": dict,
 }
 _RUN: Entries = {
     **dict.fromkeys(("settings", "architecture", "inputs", "sources?"), dict),

@@ -108,17 +108,17 @@ def build_once(
         try:
             manifest = read_manifest(folder) or _build(folder, kind, request, write)
         finally:
-            release()
-            if not in_bucket(folder):
+            if not in_bucket(folder):  # While it is still ours, and not the next writer's.
                 (folder / LOCK).unlink(missing_ok=True)
-                if is_new and not manifest:
-                    with suppress(OSError):
-                        folder.rmdir()
+            release()
+            if is_new and not manifest and not in_bucket(folder):
+                with suppress(OSError):
+                    folder.rmdir()
     if manifest["kind"] != kind:
         raise _taken(folder)
     if manifest["request"] != request:
         raise UserError(f"{folder} already holds a different {kind}: choose another folder, or delete it")
-    for name, size in manifest["files"].items():
+    for name, size in manifest.get("files", {}).items():
         if not (folder / name).is_file() or (folder / name).stat().st_size != size:
             raise UserError(f"{folder / name} is missing or changed: delete {folder} to make it again")
     return folder, manifest["result"]

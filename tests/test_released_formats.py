@@ -33,6 +33,15 @@ def test_the_command_that_made_a_store_of_format_1_finds_it_finished(tmp_path):
     assert prepared["tokens"] == robertax.inspect(store, overrides={"data.length": 16})["tokens"]
 
 
+def test_a_store_of_format_1_need_not_list_its_files(tmp_path):
+    store = shutil.copytree(FORMAT_1 / "store", tmp_path / "store")
+    manifest = json.loads((store / "robertax.json").read_text())
+    del manifest["files"]
+    (store / "robertax.json").write_text(json.dumps(manifest))
+    prepared = robertax.prepare(FORMAT_1 / "text.txt", tokenizer=store, out=store)
+    assert prepared["tokens"] + prepared["documents"] == len(Store(store).tokens)
+
+
 def test_a_grow_that_finished_before_format_3_is_found_finished(tmp_path):
     model, out = robertax.export(FORMAT_1 / "run", out=tmp_path / "model")["out"], tmp_path / "grown"
     grown = robertax.grow(model, layers=2, out=out)

@@ -109,7 +109,7 @@ class Tuner:
         )
 
     def _best(self, run: RunFolder) -> Params:
-        return place_params(BestWeights(run.path).params(), self.setup.model, self._mesh)
+        return place_params(BestWeights(run.path).load()[0], self.setup.model, self._mesh)
 
     @cached_property
     def _batches(self) -> Batches:

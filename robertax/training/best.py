@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import safetensors
-from safetensors.numpy import load_file
 
 from data_pipeline.errors import UserError
 from data_pipeline.folders import Json
@@ -27,9 +26,14 @@ class BestWeights:
     def record(self) -> Json | None:
         return on_leader(self._read_record)
 
-    def params(self) -> Params:
-        with fetched(self.path.parent, (BEST,)) as folder, self._reporting("read"):
-            return load_file(folder / BEST)
+    def load(self) -> tuple[Params, Json]:
+        """With their record, from one open file, as a run that is training may replace it."""
+        with (
+            fetched(self.path.parent, (BEST,)) as folder,
+            self._reporting("read"),
+            safetensors.safe_open(folder / BEST, "np") as file,
+        ):
+            return file.get_tensors(), json.loads(file.metadata()["record"])
 
     def save(self, params: Params, record: Json) -> None:
         def write() -> None:

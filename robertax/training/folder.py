@@ -21,7 +21,10 @@ class Folder:
 
     def __init__(self, path: Path):
         self.path, self._is_locked = path, False
-        self._manifest = on_leader(self._read)
+        self.read_again()
+
+    def read_again(self) -> None:
+        self._manifest: Json = on_leader(self._read)
 
     @property
     def result(self) -> Json | None:

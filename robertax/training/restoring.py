@@ -1,6 +1,9 @@
 """Reads checkpoints, onto every host and without changing any file. A damaged one is passed over."""
 
+from contextlib import ExitStack
 from dataclasses import fields
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -8,6 +11,7 @@ import numpy as np
 
 from data_pipeline.console import say
 from data_pipeline.errors import UserError
+from data_pipeline.folders import Json
 from data_pipeline.storage.files import fetched
 from robertax.models.parameters import Params, Records
 from robertax.optim.optimizer import State
@@ -45,12 +49,15 @@ def _restore(run: RunFolder, asked: int | None, parts: dict[str, Any]) -> tuple[
     for step in steps[::-1]:
         folder = run.shelf.folder(step)
         with phase("reading a checkpoint"):
-            if not (fault := on_leader(lambda: run.shelf.fault(step, tuple(parts)))):  # noqa: B023
-                saved, fault = _read(run, step, parts)
+            progress, fault = on_leader(partial(run.shelf.examine, step, tuple(parts)))
+            if was_whole := not fault:
+                saved, fault = _read(folder, parts)
                 if not (fault := next(filter(None, gather(fault)), None)):
-                    return saved, _progress(run, step)
-                if on_leader(lambda: "checksums" in run.shelf.progress(step)):  # noqa: B023
-                    raise UserError(f"{folder} is whole, but could not be read ({fault})")
+                    return saved, _progress(run, step, progress)
+        if asked is None and step not in run.steps():  # The run is training, and has pruned it meanwhile.
+            return _restore(run, asked, parts)
+        if was_whole and "checksums" in progress:
+            raise UserError(f"{folder} is whole, but could not be read ({fault})")
         # A finished run stands for its last weights, and for no others.
         if run.result or asked is not None:
             raise UserError(
@@ -63,11 +70,15 @@ def _restore(run: RunFolder, asked: int | None, parts: dict[str, Any]) -> tuple[
     )
 
 
-def _read(run: RunFolder, step: int, parts: dict[str, Any]) -> tuple[Any, str | None]:
+def _read(checkpoint: Path, parts: dict[str, Any]) -> tuple[Any, str | None]:
     from robertax.training.array_files import read_arrays
 
     saved = {}
-    with fetched(run.shelf.folder(step), tuple(parts)) as folder:
+    with ExitStack() as stack:
+        try:
+            folder = stack.enter_context(fetched(checkpoint, tuple(parts)))
+        except FileNotFoundError as error:
+            return None, brief(error)
         for part, wanted in parts.items():
             try:
                 saved[part] = read_arrays(folder / part, wanted)
@@ -80,8 +91,7 @@ def _read(run: RunFolder, step: int, parts: dict[str, Any]) -> tuple[Any, str | 
     return saved, None
 
 
-def _progress(run: RunFolder, step: int) -> Progress:
-    saved = on_leader(lambda: run.shelf.progress(step))
+def _progress(run: RunFolder, step: int, saved: Json) -> Progress:
     saved["rows"] = saved["rows"] if "rows" in saved else step * run.original_batch_size
     saved["spikes"] = tuple(saved.get("spikes", ()))
     return Progress(**{field.name: saved[field.name] for field in fields(Progress) if field.name in saved})

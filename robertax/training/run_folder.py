@@ -226,7 +226,7 @@ class RunFolder(Folder):
     def _roll_back(self, step: int) -> None:
         if step not in (steps := self.steps()):
             raise UserError(f"resume.from_step={step} is no checkpoint of {self.path}: it has {steps}")
-        if fault := self.shelf.fault(step):
+        if fault := self.shelf.examine(step)[1]:
             raise UserError(f"resume.from_step={step} cannot be read ({fault}): there are {steps}")
         if moved := self.shelf.set_aside(step, "abandoned"):
             say(f"The checkpoints after step {step:,} are now {', '.join(moved)}")

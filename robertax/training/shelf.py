@@ -37,21 +37,24 @@ class Shelf:
     def progress(self, step: int) -> Json:
         return read_json(self.folder(step) / PROGRESS)
 
-    def fault(self, step: int, parts: tuple[str, ...] = ARRAYS) -> str | None:
-        """Before format 5 there are no checksums, and only reading shows damage to the arrays."""
-        folder = self.folder(step)
+    def examine(self, step: int, parts: tuple[str, ...] = ARRAYS) -> tuple[Json, str | None]:
+        """Its progress and its fault. Before format 5, with no checksums, only reading shows damage."""
         try:
             progress = self.progress(step)
         except FileNotFoundError, UserError:
-            return f"{PROGRESS} is missing or damaged"
+            return {}, f"{PROGRESS} is missing or damaged"
         if progress.get("step") != step:
-            return f"it holds step {progress.get('step')}"
+            return progress, f"it holds step {progress.get('step')}"
         expected = {
             name: crc for name, crc in progress.get("checksums", {}).items() if name.startswith(parts)
         }
-        found = checksums(folder, parts) if expected else {}
+        try:
+            found = checksums(self.folder(step), parts) if expected else {}
+        except FileNotFoundError:  # The job has pruned it just now.
+            found = {}
         changed = (name for name, crc in expected.items() if found.get(name) != crc)
-        return next((f"{name} is {'changed' if name in found else 'missing'}" for name in changed), None)
+        faults = (f"{name} is {'changed' if name in found else 'missing'}" for name in changed)
+        return progress, next(faults, None)
 
     def prune(self, keep: Collection[int | None]) -> None:
         """Also clears what kills have left. One that the user has added to or made read-only stays."""

@@ -12,11 +12,14 @@ from robertax.training.run_folder import RunFolder
 
 def history(folder: Folder, runs: Sequence[RunFolder]) -> Json:
     """`runs` are those in the folder, or the folder itself. The last is the one that is furthest on."""
+    holder = holder_of(folder.path)
+    for each in (folder, *runs):  # A job notes how it ended, and then lets go.
+        each.read_again()
     run, records = runs[-1], read_records(runs[-1].path)
     steps = run.steps()
     logged = records[-1]["step"] if records else 0
     facts: Json = {
-        "status": _status(folder, run),
+        "status": f"running, in {holder}" if holder else _status(folder, run),
         "step": max(steps, default=logged if run.result else 0),
         "logged_step": logged,
     }
@@ -27,10 +30,12 @@ def history(folder: Folder, runs: Sequence[RunFolder]) -> Json:
     if steps or not run.result:  # A fine-tuning run keeps none once it has finished.
         facts |= {"checkpoints": steps, "last_good_checkpoint": None, "damaged": {}}
     for step in steps[::-1]:
-        if not (fault := run.shelf.fault(step)):
-            facts["last_good_checkpoint"] = step
-            facts["spikes_after"] = run.shelf.progress(step).get("spikes", [])
+        progress, fault = run.shelf.examine(step)
+        if not fault:
+            facts |= {"last_good_checkpoint": step, "spikes_after": progress.get("spikes", [])}
             break
+        if step not in run.steps():  # The job has pruned it meanwhile.
+            return history(folder, runs)
         facts["damaged"][str(step)] = fault
     # A start that follows a finished phase is no restart.
     facts["restarts"] = sum(start.get("exit_code") != 0 for each in runs for start in each.starts[:-1])
@@ -44,8 +49,6 @@ def history(folder: Folder, runs: Sequence[RunFolder]) -> Json:
 
 
 def _status(folder: Folder, run: RunFolder) -> str:
-    if holder := holder_of(folder.path):
-        return f"running, in {holder}"
     if folder.result:
         return "finished"
     last: Json = run.starts[-1] if run.starts else {"exit_code": 0}

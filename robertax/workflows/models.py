@@ -194,8 +194,9 @@ def _open_tuned(run: RunFolder) -> SavedModel:
     best, settings = BestWeights(run.path), run.settings
     if run.result and "diverged" in run.result:
         raise UserError(f"{run.path} diverged: {run.result['diverged']}")
-    if not (record := best.record()):
+    if not best.record():
         raise UserError(f"{run.path} has no {best.path.name}: it is written after the first epoch")
+    params, record = best.load()
     if not run.result:
         say(f"{run.path} has not finished: using its best step so far, {record['step']:,}")
     scores = {f"dev {name}": round(x, 2) for name, x in record["score"].items() if isinstance(x, float)}
@@ -204,7 +205,7 @@ def _open_tuned(run: RunFolder) -> SavedModel:
     model, tokenizer = run.architecture.after_ramp(), Tokenizer.load(run.path)
     return SavedModel(
         model,
-        best.params(),
+        params,
         tokenizer,
         run,
         record["step"],

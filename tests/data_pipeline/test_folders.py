@@ -1,8 +1,11 @@
 """Two hosts that ask for one folder."""
 
+from contextlib import ExitStack
+
 import pytest
 
 from data_pipeline import folders
+from data_pipeline.storage.locks import InUse, lock
 from data_pipeline.storage.paths import DRAFT
 
 
@@ -32,3 +35,16 @@ def test_files_that_another_host_adds_during_the_check_are_not_taken_for_a_stran
     assert (
         result["by"] == (tmp_path / "weights").read_text() == ("the other" if other_finishes else "this one")
     )
+
+
+def test_a_writer_that_fails_leaves_the_next_ones_lock_in_place(tmp_path, monkeypatch):
+    def lock_that_is_taken_at_once(folder, wait):
+        release = lock(folder, wait)
+        return lambda: (release(), next_writer.callback(lock(folder)))
+
+    monkeypatch.setattr(folders, "lock", lock_that_is_taken_at_once)
+    with ExitStack() as next_writer:
+        with pytest.raises(ZeroDivisionError):
+            folders.build_once(tmp_path, "export", {}, lambda _: 1 / 0)
+        with pytest.raises(InUse):
+            lock(tmp_path)

@@ -31,6 +31,11 @@ def on_call(hosts, owner, name, number, act):
 
 def send(number):
     return lambda: os.kill(os.getpid(), number)
+
+# A test's short timeout is not for the imports above, which take one host longer on a busy machine.
+os.mkdir(os.path.join(os.environ["ARRIVALS"], str(HOST)))
+while len(os.listdir(os.environ["ARRIVALS"])) < int(os.environ["EXPECTED"]):
+    time.sleep(0.02)
 """
 
 
@@ -50,7 +55,7 @@ class Ended(NamedTuple):
 
 
 @pytest.fixture
-def hosts(tmp_path):
+def hosts(tmp_path, tmp_path_factory):
     """Runs a script in real processes on loopback, each with a cache of its own, and waits for `awaited`."""
     started = []
 
@@ -62,9 +67,12 @@ def hosts(tmp_path):
             address = f"127.0.0.1:{port}"
             return {"JAX_COORDINATOR_ADDRESS": address, "JAX_NUM_PROCESSES": count, "JAX_PROCESS_ID": host}
 
-        processes = {}
-        for host in range(count) if present is None else present:
+        processes, present = {}, range(count) if present is None else present
+        arrivals = tmp_path_factory.mktemp("arrivals")
+        for host in present:
             own = {
+                "ARRIVALS": arrivals,
+                "EXPECTED": len(present),
                 "JAX_NUM_CPU_DEVICES": devices,
                 "JAX_COORDINATOR_PORT": port,
                 "ROBERTAX_CACHE": tmp_path / f"cache-{host}",
