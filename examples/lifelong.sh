@@ -16,8 +16,10 @@ for domain in news reviews bio; do
 done
 
 # In its table, each column shows what became of one domain, and AP+ is the mean forgetting.
-"${learn[@]}"
-robertax evaluate "$out/life" --domain news
+if [[ ! -d $out/life/stages/4-cs ]]; then # Once a domain has begun, the command must name it.
+    "${learn[@]}"
+    robertax evaluate "$out/life" --domain news
+fi
 
 # Only the new stage runs.
 "${learn[@]}" --domain "cs=$corpora/cs"

@@ -111,8 +111,9 @@ def test_a_model_grows_over_three_domains_then_a_fourth_and_is_tuned_with_a_prom
         "growth.layers=1,0",
         "growth.width=8,0",
     ]
-    done = run(ROOT / "examples/lifelong.sh", ".", "classify", labelled, "out", *settings, MODEL="start")
-    assert "not read again: wb, news, reviews, bio\n" in done.stderr
+    command = [ROOT / "examples/lifelong.sh", ".", "classify", labelled, "out", *settings]
+    assert "not read again: wb, news, reviews, bio\n" in run(*command, MODEL="start").stderr
+    assert "not read again: wb, news, reviews, bio, cs\n" in run(*command, MODEL="start").stderr
     last = json.loads((tmp_path / "out/life/robertax.json").read_text())["result"]["stages"][-1]
     assert (last["layers"], last["width"], len(last["perplexities"])) == (2, 40, 5)
     tuned = json.loads((tmp_path / "out/tuned/seed-0/robertax.json").read_text())
