@@ -12,9 +12,9 @@ type Entries = Mapping[str, Any]
 _BUILT: Entries = {"request": dict, "result": dict, "files?": dict}
 _COUNTS: Entries = dict.fromkeys(("documents", "sentences", "tokens", "words?", "unknown?", "skipped?"), int)
 _STORE: Entries = {
+    **_BUILT,
     "request": {"tokenizer": str, "rules?": int},
     "result": {**_COUNTS, "dtype": str, "fingerprint": str, "skipped_because?": dict},
-    "files?": dict,
 }
 _RUN: Entries = {
     **dict.fromkeys(("settings", "architecture", "inputs", "sources?"), dict),

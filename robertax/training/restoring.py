@@ -1,6 +1,5 @@
 """Reads checkpoints, onto every host and without changing any file. A damaged one is passed over."""
 
-from contextlib import ExitStack
 from dataclasses import fields
 from functools import partial
 from pathlib import Path
@@ -74,20 +73,19 @@ def _read(checkpoint: Path, parts: dict[str, Any]) -> tuple[Any, str | None]:
     from robertax.training.array_files import read_arrays
 
     saved = {}
-    with ExitStack() as stack:
-        try:
-            folder = stack.enter_context(fetched(checkpoint, tuple(parts)))
-        except FileNotFoundError as error:
-            return None, brief(error)
-        for part, wanted in parts.items():
-            try:
-                saved[part] = read_arrays(folder / part, wanted)
-            except MemoryError:
-                raise
-            except Exception as error:  # Orbax raises a bare Exception for a damaged array.
-                return None, brief(error)
-            if any(np.shape(saved[part].get(name, ())) != like.shape for name, like in wanted.items()):
-                return None, "it is of another model"
+    try:
+        with fetched(checkpoint, tuple(parts)) as folder:
+            for part, wanted in parts.items():
+                try:
+                    saved[part] = read_arrays(folder / part, wanted)
+                except MemoryError:
+                    raise
+                except Exception as error:  # Orbax raises a bare Exception for a damaged array.
+                    return None, brief(error)
+                if any(np.shape(saved[part].get(name, ())) != like.shape for name, like in wanted.items()):
+                    return None, "it is of another model"
+    except FileNotFoundError as error:  # Pruned from a bucket during the download.
+        return None, brief(error)
     return saved, None
 
 

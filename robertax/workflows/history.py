@@ -12,11 +12,10 @@ from robertax.training.run_folder import RunFolder
 
 def history(folder: Folder, runs: Sequence[RunFolder]) -> Json:
     """`runs` are those in the folder, or the folder itself. The last is the one that is furthest on."""
-    holder = holder_of(folder.path)
-    for each in (folder, *runs):  # A job notes how it ended, and then lets go.
+    holder, run = holder_of(folder.path), runs[-1]
+    for each in {folder, run}:  # A job notes how it ended, and then lets go.
         each.read_again()
-    run, records = runs[-1], read_records(runs[-1].path)
-    steps = run.steps()
+    records, steps = read_records(run.path), run.steps()
     logged = records[-1]["step"] if records else 0
     facts: Json = {
         "status": f"running, in {holder}" if holder else _status(folder, run),
